@@ -1,0 +1,1 @@
+"""Backends run a `Program`. Importing this package loads neither LLVM nor CuPy."""

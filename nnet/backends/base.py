@@ -1,0 +1,106 @@
+"""What every backend offers: buffers, and running programs over them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from nnet.tensor.operations import Array
+from nnet.tensor.program import Buffer, Host, Operand, Program
+
+# Runs the instructions that the flags select. It must not refer to its Program, or that is never freed.
+Executable = Callable[[frozenset[str]], None]
+DeviceArray = Any  # a flat array in the backend's memory
+
+
+class Backend(ABC):
+    """Holds the variables of any number of programs of one number type, and one arena that they all share."""
+
+    def __init__(self, dtype: DTypeLike = np.float32) -> None:
+        self.dtype = np.dtype(dtype)
+        self._arrays: WeakKeyDictionary[Buffer, DeviceArray] = WeakKeyDictionary()
+        self._executables: WeakKeyDictionary[Program, Executable] = WeakKeyDictionary()
+        self._arena: DeviceArray = None
+        self._arena_size = -1
+
+    @abstractmethod
+    def _allocate(self, size: int) -> DeviceArray:
+        """Zeros."""
+
+    @abstractmethod
+    def _upload(self, array: DeviceArray, values: Array) -> None:
+        """`values` is flat, of the array's size, and of any number type."""
+
+    @abstractmethod
+    def _download(self, array: DeviceArray) -> Array: ...
+
+    @abstractmethod
+    def _link(self, program: Program) -> Executable:
+        """Prepare a program to run at the addresses that `locate` gives now."""
+
+    def run(self, program: Program, flags: frozenset[str] = frozenset()) -> None:
+        if program.arena_size > self._arena_size:
+            # Linked programs hold addresses in the old arena.
+            self._executables.clear()
+            self._arena = None
+            self._arena, self._arena_size = self._allocate(program.arena_size), program.arena_size
+        if program not in self._executables:
+            self._executables[program] = self._link(program)
+        self._executables[program](flags)
+
+    def write(self, variable: Buffer, values: Array | float) -> None:
+        self._upload(self._array(variable), np.reshape(values, variable.size))
+
+    def read(self, variable: Buffer) -> Array:
+        """The result may share the variable's memory: copy it to keep it past the next run or write."""
+        return self._download(self._array(variable)).reshape(variable.shape)
+
+    def bind(self, variable: Buffer, array: DeviceArray) -> None:
+        """Use this array as the variable's memory. Call it before any program that has the variable runs."""
+        self._arrays[variable] = array
+
+    def locate(self, buffer: Buffer, program: Program) -> tuple[DeviceArray, int]:
+        """The array that holds a buffer, and the element at which the buffer starts."""
+        return (self._arena, program.offsets[buffer]) if buffer.kind == "scratch" else (self._array(buffer), 0)
+
+    def _array(self, buffer: Buffer) -> DeviceArray:
+        array = self._arrays.get(buffer)
+        if array is None:
+            array = self._arrays[buffer] = self._allocate(buffer.size)
+            if buffer.initial is not None:
+                self._upload(array, buffer.initial.reshape(-1))
+        return array
+
+    def _link_host(self, instruction: Host, program: Program) -> Callable[[], None]:
+        def span(operand: Operand) -> DeviceArray:
+            array, start = self.locate(operand.buffer, program)
+            start += operand.pattern.offset
+            return array[start : start + operand.pattern.num_elements]
+
+        inputs = [(span(operand), operand.pattern.dims) for operand in instruction.inputs]
+
+        def call() -> None:
+            values = instruction.function(*(self._download(array).reshape(dims).copy() for array, dims in inputs))
+            for variable, value in zip(instruction.outputs, values, strict=True):
+                self.write(variable, value)
+
+        return call
+
+
+class HostBackend(Backend):
+    """A backend whose memory is NumPy's."""
+
+    def _allocate(self, size: int) -> Array:
+        cache_line = 64
+        memory = np.zeros(size * self.dtype.itemsize + cache_line, np.uint8)
+        start = -memory.ctypes.data % cache_line
+        return memory[start : start + size * self.dtype.itemsize].view(self.dtype)
+
+    def _upload(self, array: Array, values: Array) -> None:
+        array[...] = values
+
+    def _download(self, array: Array) -> Array:
+        return array

@@ -1,0 +1,72 @@
+"""Runs a program in plain NumPy, one step at a time: slow, and the meaning that the other backends are tested on."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from nnet.backends.base import Executable, HostBackend
+from nnet.tensor.operations import ELEMENTWISE, Array
+from nnet.tensor.program import Gather, Host, Instruction, Kernel, Operand, Product, Program
+
+
+class ReferenceBackend(HostBackend):
+    def _link(self, program: Program) -> Executable:
+        calls = [self._link_instruction(instruction, program) for instruction in program.instructions]
+        selected, arena = Program(program.instructions).selected, self._arena
+
+        def execute(flags: frozenset[str]) -> None:
+            arena[...] = np.nan  # so that reading scratch memory before writing it shows
+            with np.errstate(all="ignore"):
+                for position in selected(flags):
+                    calls[position]()
+
+        return execute
+
+    def _link_instruction(self, instruction: Instruction, program: Program) -> Callable[[], None]:
+        def view(operand: Operand) -> Array:
+            array, start = self.locate(operand.buffer, program)
+            dims, strides, offset = operand.pattern
+            width = self.dtype.itemsize
+            return np.ndarray(dims, self.dtype, array, (start + offset) * width, [stride * width for stride in strides])
+
+        if isinstance(instruction, Host):
+            return self._link_host(instruction, program)
+        if isinstance(instruction, Gather):
+            return partial(_gather, view(instruction.source), instruction.rows, view(instruction.output))
+        kernel = instruction if isinstance(instruction, Kernel) else instruction.epilogue
+        finish = partial(_evaluate, kernel, list(map(view, kernel.inputs)), list(map(view, kernel.outputs)))
+        if isinstance(instruction, Product):
+            left, right = view(instruction.left), view(instruction.right)
+            return lambda: finish(_sum_product(instruction, left, right))
+        return finish
+
+
+def _gather(source: Array, rows: Array, output: Array) -> None:
+    output[...] = np.where(rows[:, None] >= 0, source[rows], 0)
+
+
+def _sum_product(product: Product, left: Array, right: Array) -> Array:
+    axes = list(range(len(product.shape)))
+    kept = [axis for axis in axes if product.epilogue.shape[axis] > 1]
+    total: Array = np.einsum(left, axes, right, axes, kept, optimize=True)
+    return total.reshape(product.epilogue.shape)
+
+
+def _evaluate(kernel: Kernel, inputs: list[Array], outputs: list[Array], product: Array | None = None) -> None:
+    values: list[Array] = []
+    for operation, arguments in kernel.steps:
+        if operation == "load":
+            values.append(inputs[arguments[0]].copy())
+        elif operation == "scalar":
+            values.append(np.array(kernel.scalars[arguments[0]], outputs[0].dtype))
+        elif operation == "product":
+            values.append(np.asarray(product))
+        else:
+            values.append(ELEMENTWISE[operation](*(values[argument] for argument in arguments)))
+    for output, (step, reduction) in zip(outputs, kernel.results, strict=True):
+        value = np.broadcast_to(values[step], kernel.shape)
+        if reduction:
+            axes = tuple(axis for axis, dim in enumerate(output.shape) if dim == 1)
+            value = getattr(value, reduction)(axes, keepdims=True)
+        output[...] = value

@@ -1,0 +1,1 @@
+"""Patterns, the expression language, and the `Program` that backends run."""

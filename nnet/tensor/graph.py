@@ -1,0 +1,220 @@
+"""The graph that tensor expressions build, and that the compiler turns into a `Program`.
+
+Equal expressions are one node. Nodes are numbered as they are made, and that order is the order of effects: a
+read of a variable sees the writes made before it.
+"""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from nnet.tensor.operations import ELEMENTWISE, Array
+from nnet.tensor.pattern import Pattern, Shape, broadcast_shape
+from nnet.tensor.program import Buffer, Operand
+
+Region = tuple[range, ...]  # the indexes kept on each axis
+
+
+class View(NamedTuple):
+    """An affine index map. A step on axis a of the view moves `steps[a]` along axis `axes[a]` of its source."""
+
+    dims: Shape
+    axes: Shape
+    steps: Shape
+    starts: Shape  # the source's index at the view's origin
+
+    @classmethod
+    def of_region(cls, region: Region) -> "View":
+        steps, starts = tuple([kept.step for kept in region]), tuple([kept.start for kept in region])
+        return cls(tuple(map(len, region)), tuple(range(len(region))), steps, starts)
+
+    def apply(self, source: Pattern) -> Pattern:
+        strides = source.strides or (0,)
+        offset = source.offset + sum([start * stride for start, stride in zip(self.starts, strides, strict=False)])
+        steps = [step * strides[axis] for axis, step in zip(self.axes, self.steps, strict=True)]
+        return Pattern.strided(self.dims, steps, offset)
+
+
+class Node:
+    """An operation in ELEMENTWISE or REDUCTIONS, or one of these (with its attribute):
+
+    scalar (a float), buffer (a Buffer; its sources are the writes that gave it this value), view (a View),
+    reshape, product, gather (the rows), write (an Operand, and a flag or None), host (a function, the
+    variables it writes, and a flag).
+    """
+
+    __slots__ = ("attribute", "number", "operation", "shape", "sources")
+
+    def __init__(self, number: int, operation: str, sources: tuple["Node", ...], shape: Shape, attribute: Any) -> None:
+        self.number, self.operation, self.sources = number, operation, sources
+        self.shape, self.attribute = shape, attribute
+
+
+class Graph:
+    def __init__(self, dtype: DTypeLike = np.float32) -> None:
+        self.dtype = np.dtype(dtype)
+        self.nodes: list[Node] = []
+        self.effects: list[Node] = []
+        # The number of the write that replaces each value of a variable.
+        self.replaced_at: dict[Node, int] = {}
+        # Nodes from this number on run as early as their inputs allow, not in the order they were made.
+        self.side_work_start: int | None = None
+        self._known: dict[object, Node] = {}
+        self._values: dict[Buffer, Node] = {}
+
+    def start_side_work(self) -> None:
+        """What follows uses values of the main computation: run it while they are in cache, so they can be freed."""
+        self.side_work_start = len(self.nodes)
+
+    def _new(self, operation: str, sources: tuple[Node, ...], shape: Shape, attribute: Any = None) -> Node:
+        node = Node(len(self.nodes), operation, sources, shape, attribute)
+        self.nodes.append(node)
+        return node
+
+    def node(self, operation: str, sources: tuple[Node, ...], shape: Shape, attribute: Any = None) -> Node:
+        key = (operation, sources, shape, attribute)
+        node = self._known.get(key)
+        if node is None:
+            node = self._known[key] = self._new(*key)
+        return node
+
+    def scalar(self, value: float) -> Node:
+        return self.node("scalar", (), (), float(value))
+
+    def constant(self, values: Array, name: str = "constant") -> Node:
+        return self.read(Buffer.holding(name, np.asarray(values, self.dtype), "constant"))
+
+    def read(self, buffer: Buffer) -> Node:
+        if buffer not in self._values:
+            self._values[buffer] = self._new("buffer", (), buffer.shape, buffer)
+        return self._values[buffer]
+
+    def elementwise(self, operation: str, *sources: Node) -> Node:
+        shape = broadcast_shape([source.shape for source in sources])
+        arrays = [source for source in sources if source.operation != "scalar"]
+        if all(source.operation == "buffer" and source.attribute.kind == "constant" for source in arrays):
+            return self._fold(operation, sources, shape)
+        if operation in ("add", "multiply"):
+            neutral = float(operation == "multiply")
+            if len(arrays) == 1 and any(s.operation == "scalar" and s.attribute == neutral for s in sources):
+                return arrays[0]
+        if arrays[0].operation == "reshape":
+            # A reshape ends fusion, so move it outward, where it often meets its inverse.
+            inner = arrays[0].sources[0].shape
+            if all(s.operation == "reshape" and s.shape == shape and s.sources[0].shape == inner for s in arrays):
+                unwrapped = [source.sources[0] if source.sources else source for source in sources]
+                return self.reshape(self.elementwise(operation, *unwrapped), shape)
+        return self.node(operation, sources, shape)
+
+    def _fold(self, operation: str, sources: Sequence[Node], shape: Shape) -> Node:
+        values = [s.attribute if s.operation == "scalar" else s.attribute.initial for s in sources]
+        with np.errstate(all="ignore"):
+            result = ELEMENTWISE[operation](*(np.asarray(value, self.dtype) for value in values))
+        return self.constant(result) if shape else self.scalar(float(result))
+
+    def broadcast(self, source: Node, shape: Shape) -> Node:
+        if source.operation == "copy":
+            source = source.sources[0]
+        return source if source.shape == shape else self.node("copy", (source,), shape)
+
+    def view(self, source: Node, view: View) -> Node:
+        return self.node("view", (source,), view.dims, view)
+
+    def region(self, source: Node, region: Region) -> Node:
+        return source if tuple(map(len, region)) == source.shape else self.view(source, View.of_region(region))
+
+    def contiguous(self, source: Node) -> Node:
+        return self.node("copy", (source,), source.shape) if source.operation == "view" else source
+
+    def reshape(self, source: Node, shape: Shape) -> Node:
+        if source.operation == "reshape":
+            source = source.sources[0]
+        if source.shape == shape:
+            return source
+        if prod(shape) != prod(source.shape):
+            raise ValueError(f"cannot reshape {source.shape} to {shape}")
+        if source.operation == "view" and (split := _split_axes(source.shape, shape)):
+            return self.view(source, split)
+        return self.node("reshape", (self.contiguous(source),), shape)
+
+    def reduce(self, reduction: str, source: Node, shape: Shape) -> Node:
+        """`shape` has the source's rank, with 1 on the axes to fold."""
+        if shape == source.shape:
+            return source
+        if len(shape) >= 3 and shape[:2] == (1, 1) and min(source.shape[:2]) > 1:
+            # Fold [time, sequence, ...] over sequences first. Time is then free to be split among threads without
+            # changing the result, rounding errors stay small, and all of a layer's statistics fit one kernel.
+            source = self.node(reduction, (source,), (source.shape[0], 1, *source.shape[2:]))
+        return self.node(reduction, (source,), shape)
+
+    def product(self, left: Node, right: Node, summed: int) -> Node:
+        """The sum of `left * right` over their last `summed` axes, which are dropped."""
+        return self.node("product", (left, right), broadcast_shape([left.shape, right.shape])[:-summed])
+
+    def gather(self, source: Node, rows: Array) -> Node:
+        """Rows of the first axis; -1 gives zeros."""
+        shape = (len(rows), *source.shape[1:])
+        return self.node("gather", (self.contiguous(source),), shape, rows.astype(np.int32).tobytes())
+
+    def assemble(self, shape: Shape, parts: Sequence[tuple[Region, Node]]) -> Node:
+        """A tensor made of parts whose regions cover it exactly once. A part may broadcast to its region."""
+        if len(parts) == 1:
+            return self.broadcast(parts[0][1], shape)
+        key = ("assemble", shape, tuple(parts))
+        if key not in self._known:
+            buffer, layout = Buffer("", shape, "scratch"), Pattern.contiguous(shape)
+            targets = [(Operand(buffer, View.of_region(region).apply(layout)), part) for region, part in parts]
+            writes = [self._new("write", (part,), target.pattern.dims, (target, None)) for target, part in targets]
+            self._known[key] = self._new("buffer", tuple(writes), shape, buffer)
+        return self._known[key]
+
+    def embed(self, source: Node, shape: Shape, region: Region) -> Node:
+        """Zeros of this shape, with `source` in `region`."""
+        if source.operation == "multiply" and source.sources[1].operation == "scalar":
+            # The unscaled value is usually stored anyway, and can be stored in place here.
+            return self.elementwise("multiply", self.embed(source.sources[0], shape, region), source.sources[1])
+        parts = [(region, source)]
+        for axis, kept in enumerate(region):
+            between = [range(kept.start + phase, kept[-1], kept.step) for phase in range(1, kept.step)]
+            for gap in filter(None, [range(kept.start), *between, range(kept[-1] + 1, shape[axis])]):
+                parts.append(((*region[:axis], gap, *map(range, shape[axis + 1 :])), self.scalar(0)))
+        return self.assemble(shape, parts)
+
+    def assign(self, variable: Buffer, value: Node, when: str | None = None) -> None:
+        """Overwrite a variable; with `when`, only in runs that have this flag."""
+        if prod(broadcast_shape([value.shape, variable.shape])) != variable.size:
+            raise ValueError(f"cannot assign {value.shape} to {variable.name} of shape {variable.shape}")
+        self._record(self._new("write", (value,), variable.shape, (Operand.whole(variable), when)), [variable])
+
+    def host(
+        self, function: Callable[..., Sequence[Array]], inputs: Sequence[Node], outputs: Sequence[Buffer], when: str
+    ) -> None:
+        """In runs that have the flag, overwrite variables with what Python computes from the inputs."""
+        sources = tuple(map(self.contiguous, inputs))
+        self._record(self._new("host", sources, (), (function, tuple(outputs), when)), outputs)
+
+    def _record(self, effect: Node, variables: Sequence[Buffer]) -> None:
+        self.effects.append(effect)
+        for variable in variables:
+            if variable in self._values:
+                self.replaced_at[self._values[variable]] = effect.number
+            self._values[variable] = self._new("buffer", (effect,), variable.shape, variable)
+
+
+def _split_axes(old: Shape, new: Shape) -> View | None:
+    """The reshape as a view, if it only splits axes."""
+    axes, steps = [], []
+    axis, remaining = -1, 1
+    for dim in new:
+        while remaining == 1 and dim != 1:
+            axis += 1
+            remaining = old[axis]
+        if remaining % dim:
+            return None
+        remaining //= dim
+        axes.append(max(axis, 0))
+        steps.append(remaining)
+    return View(new, tuple(axes), tuple(steps), ())

@@ -1,0 +1,59 @@
+"""A `Program` as text for people."""
+
+from collections import Counter
+
+from nnet.tensor.program import Buffer, Gather, Instruction, Kernel, Operand, Product, Program
+
+_SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "greater": ">", "equal": "=="}
+
+
+def list_program(program: Program) -> str:
+    """One paragraph an instruction. An operand reads `buffer[dim*stride ... +offset]`."""
+    names = {buffer: f"%{number}" for number, buffer in enumerate(program.offsets)}
+    megabytes = program.arena_size * program.dtype.itemsize / 1e6
+    lines = [f"# {len(program.instructions)} instructions, {megabytes:.2f} MB of scratch memory"]
+    for position, instruction in enumerate(program.instructions):
+        heading, body = _describe(instruction, names)
+        guard = f" when {' or '.join(sorted(instruction.when))}" if instruction.when else ""
+        lines += [f"{position}: {heading}{guard}", *(f"    {line}" for line in body)]
+    return "\n".join(lines) + "\n"
+
+
+def _name(operand: Operand, names: dict[Buffer, str]) -> str:
+    return f"{names.get(operand.buffer, operand.buffer.name)}{operand.pattern}"
+
+
+def _describe(instruction: Instruction, names: dict[Buffer, str]) -> tuple[str, list[str]]:
+    if isinstance(instruction, Kernel):
+        return f"kernel {list(instruction.shape)}", _statements(instruction, names)
+    if isinstance(instruction, Product):
+        factors = f"product = sum({_name(instruction.left, names)} * {_name(instruction.right, names)})"
+        return f"add_product {list(instruction.shape)}", [factors, *_statements(instruction.epilogue, names)]
+    if isinstance(instruction, Gather):
+        rows = " ".join(map(str, instruction.rows[:12])) + " ..." * (len(instruction.rows) > 12)
+        return "gather", [f"{_name(instruction.output, names)} = rows ({rows}) of {_name(instruction.source, names)}"]
+    inputs = ", ".join(_name(operand, names) for operand in instruction.inputs)
+    return "host", [f"{', '.join(buffer.name for buffer in instruction.outputs)} = host({inputs})"]
+
+
+def _statements(kernel: Kernel, names: dict[Buffer, str]) -> list[str]:
+    uses = Counter(result.step for result in kernel.results)
+    uses.update(argument for step in kernel.steps if step.operation not in ("load", "scalar") for argument in step[1])
+    lines: list[str] = []
+    texts: list[str] = []
+    for position, (operation, arguments) in enumerate(kernel.steps):
+        if operation == "load":
+            text = _name(kernel.inputs[arguments[0]], names)
+        elif operation == "scalar":
+            text = f"{kernel.scalars[arguments[0]]:g}"
+        elif operation in _SYMBOLS:
+            text = f"({texts[arguments[0]]} {_SYMBOLS[operation]} {texts[arguments[1]]})"
+        else:
+            text = f"{operation}({', '.join(texts[argument] for argument in arguments)})" if arguments else operation
+        if uses[position] > 1:
+            lines.append(f"v{len(lines)} = {text}")
+            text = f"v{len(lines) - 1}"
+        texts.append(text)
+    for output, (step, reduction) in zip(kernel.outputs, kernel.results, strict=True):
+        lines.append(f"{_name(output, names)} = {f'{reduction}({texts[step]})' if reduction else texts[step]}")
+    return lines
