@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nnet.tensor.operations import Array
+from nnet.tensor.pattern import Pattern
 from nnet.tensor.program import Buffer, Host, Operand, Program
 
 # Runs the instructions that the flags select. It must not refer to its Program, or that is never freed.
@@ -38,6 +39,10 @@ class Backend(ABC):
     def _download(self, array: DeviceArray) -> Array: ...
 
     @abstractmethod
+    def _flat_view(self, array: DeviceArray, size: int) -> DeviceArray:
+        """`size` consecutive elements of memory, from the first element of an array of any shape."""
+
+    @abstractmethod
     def _link(self, program: Program) -> Executable:
         """Prepare a program to run at the addresses that `locate` gives now."""
 
@@ -58,9 +63,15 @@ class Backend(ABC):
         """The result may share the variable's memory: copy it to keep it past the next run or write."""
         return self._download(self._array(variable)).reshape(variable.shape)
 
-    def bind(self, variable: Buffer, array: DeviceArray) -> None:
-        """Use this array as the variable's memory. Call it before any program that has the variable runs."""
-        self._arrays[variable] = array
+    def borrow(self, array: DeviceArray) -> Buffer:
+        """A variable whose memory is this array, which may have any strides that are whole elements."""
+        pattern = Pattern.strided(array.shape, [stride // array.itemsize for stride in array.strides])
+        lowest, highest = pattern.address_range()
+        variable = Buffer("array", pattern.dims)
+        variable.layout = pattern._replace(offset=-lowest)
+        ascending = array[(..., *(slice(None, None, -1 if stride < 0 else 1) for stride in pattern.strides))]
+        self._arrays[variable] = self._flat_view(ascending, highest - lowest + 1)
+        return variable
 
     def locate(self, buffer: Buffer, program: Program) -> tuple[DeviceArray, int]:
         """The array that holds a buffer, and the element at which the buffer starts."""
@@ -104,3 +115,6 @@ class HostBackend(Backend):
 
     def _download(self, array: Array) -> Array:
         return array
+
+    def _flat_view(self, array: Array, size: int) -> Array:
+        return np.lib.stride_tricks.as_strided(array, (size,), (array.itemsize,))

@@ -58,7 +58,9 @@ class Storage:
             elif node.operation == "write":
                 place = node.attribute[0]
             else:
-                place = Operand.whole(node.attribute if node.operation == "buffer" else Buffer("", node.shape, "scratch"))
+                place = Operand.whole(
+                    node.attribute if node.operation == "buffer" else Buffer("", node.shape, "scratch")
+                )
             self._places[node] = place
         return place
 
@@ -104,7 +106,9 @@ class Storage:
             if operation == "product":
                 self.products[node] = node
             elif elementwise:
-                *others, last = [s for s in dict.fromkeys(sources) if s in self.inlined and s in self.products] or [node]
+                *others, last = [s for s in dict.fromkeys(sources) if s in self.inlined and s in self.products] or [
+                    node
+                ]
                 self.inlined.difference_update(others)
                 if last is not node:
                     self.products[node] = self.products[last]

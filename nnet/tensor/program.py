@@ -20,12 +20,14 @@ class Buffer:
 
     A "variable" keeps its values between runs, and starts as `initial` or as zeros. A "constant" is never
     written. A "scratch" buffer lives in the arena, where the program says, and only while it is in use.
+    Buffers are row-major, except for a caller's own array, which has a `layout` and must not be reshaped.
     """
 
-    __slots__ = ("__weakref__", "initial", "kind", "name", "shape")
+    __slots__ = ("__weakref__", "initial", "kind", "layout", "name", "shape")
 
     def __init__(self, name: str, shape: Shape, kind: str = "variable", initial: Array | None = None) -> None:
         self.name, self.shape, self.kind, self.initial = name, shape, kind, initial
+        self.layout: Pattern | None = None
 
     @classmethod
     def holding(cls, name: str, values: Array, kind: str = "variable") -> "Buffer":
@@ -42,7 +44,7 @@ class Operand(NamedTuple):
 
     @classmethod
     def whole(cls, buffer: Buffer) -> "Operand":
-        return cls(buffer, Pattern.contiguous(buffer.shape))
+        return cls(buffer, buffer.layout or Pattern.contiguous(buffer.shape))
 
 
 class Step(NamedTuple):
@@ -187,4 +189,6 @@ def compress_kernel(kernel: Kernel) -> Kernel:
 def compress_product(product: Product) -> Product:
     epilogue = product.epilogue
     (shape, kept), new = _compress((product.shape, epilogue.shape), list(operands(product)))
-    return Product(shape, new[0], new[1], epilogue._replace(shape=kept, inputs=new[2:-1], outputs=new[-1:]), product.when)
+    return Product(
+        shape, new[0], new[1], epilogue._replace(shape=kept, inputs=new[2:-1], outputs=new[-1:]), product.when
+    )

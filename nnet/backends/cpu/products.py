@@ -1,0 +1,178 @@
+"""Plans a Product instruction: its tile, its blocks for the cache, its tables of offsets and its tasks."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+
+from nnet.backends.cpu.product_code import LOOKAHEAD, TILES_START, Slot, Tile, epilogue_code, multiply_code, pack_code
+from nnet.backends.cpu.rows import CONTIGUOUS, STRIDED, Formula
+from nnet.backends.cpu.stages import Linker, Stage
+from nnet.backends.cpu.target import Vectors
+from nnet.tensor.operations import Array
+from nnet.tensor.pattern import Pattern, Shape
+from nnet.tensor.program import Operand, Product
+
+# A task's rows of the left operand, and one panel of the right, should share the second-level cache.
+_LEFT_BLOCK_BYTES = 192 << 10
+_PANEL_BLOCK_BYTES = 256 << 10
+# A tall right operand, as in a weight gradient, is packed this many steps of depth at a time.
+_STREAMED_DEPTH = 128
+_STREAMED_RESULT_BYTES = 400 << 10
+# Less work than this is not worth handing to another thread.
+_TASK_MULTIPLICATIONS = 1 << 20
+
+
+def product_stages(product: Product, linker: Linker) -> list[Stage]:
+    plan = _Plan(product, linker)
+    tile, right, epilogue = plan.tile, plan.right, product.epilogue
+    finishing = [plan.panel_columns()]
+    for operand in epilogue.inputs + epilogue.outputs:
+        finishing += [
+            linker.address(operand),
+            plan.stride(operand),
+            plan.row_offsets(operand),
+            plan.panel_offsets(operand),
+        ]
+    varies = tuple(
+        [any(pattern.strides[axis] for axis in plan.row_axes) for _, pattern in epilogue.inputs + epilogue.outputs]
+    )
+    words = {
+        Slot.LEFT: linker.address(plan.left),
+        Slot.LEFT_ROWS: plan.row_offsets(plan.left),
+        Slot.LEFT_DEPTHS: plan.depth_offsets(plan.left),
+        Slot.RIGHT: linker.address(right),
+        Slot.RIGHT_PANELS: plan.panel_offsets(right),
+        Slot.RIGHT_DEPTHS: plan.depth_offsets(right),
+        Slot.RIGHT_STRIDE: plan.stride(right),
+        Slot.PANEL_COLUMNS: plan.panel_columns(),
+        Slot.DEPTH: plan.depth,
+        Slot.DEPTH_BLOCK: plan.depth_block,
+        Slot.EPILOGUE: linker.code(epilogue_code, Formula.of(epilogue, plan.inner, linker.vectors), varies, tile),
+        Slot.EPILOGUE_ARGUMENTS: linker.table(finishing, epilogue.scalars),
+    }
+    spacing = CONTIGUOUS if plan.stride(right) in (0, linker.vectors.itemsize) else STRIDED
+
+    def arguments(packed: Array | None) -> int:
+        words[Slot.PACKED] = 0 if packed is None else linker.keep(packed)
+        return linker.table([words[slot] for slot in Slot])
+
+    def packing(packed: Array) -> Stage:
+        tasks = [(0, 0, *panels) for panels in _blocks(plan.batches * plan.panels, plan.panels, plan.parts)]
+        return Stage(linker.code(pack_code, tile, spacing), arguments(packed), tasks)
+
+    if plan.streamed:
+        return [Stage(linker.code(multiply_code, tile, spacing), arguments(None), plan.tasks())]
+    groups = (plan.panel_axes, plan.summed, [plan.inner])
+    layout = (tile.width, plan.batches, *(right.pattern.permute(axes) for axes in groups))
+    packed, stages = linker.packed(right, layout, plan.batches * plan.panels * plan.depth * tile.columns, packing)
+    return [*stages, Stage(linker.code(multiply_code, tile, None), arguments(packed), plan.tasks())]
+
+
+class _Plan:
+    """Batches lie along both the rows and the panels, and tasks cover only the blocks on the diagonal."""
+
+    def __init__(self, product: Product, linker: Linker) -> None:
+        self._shape, self._linker = product.shape, linker
+        batch, row_axes, column_axes, self.summed = product.axes()
+        self.left, self.right = product.left, product.right
+        # Vectors run along the axis on which the output is densest. A batch of dot products has none but the
+        # summed axis, where the output has one column.
+        strides = product.epilogue.outputs[0].pattern.strides
+        trivial = [axis for axis, dim in enumerate(product.epilogue.shape) if dim == 1]
+        self.inner = min(row_axes + column_axes or trivial, key=lambda axis: abs(strides[axis]))
+        if self.inner in row_axes:
+            self.left, self.right, row_axes, column_axes = self.right, self.left, column_axes, row_axes
+        column_axes = [axis for axis in column_axes if axis != self.inner]
+        self._batch, self.row_axes, self.panel_axes = batch, batch + row_axes, batch + column_axes
+
+        self.batches, self.rows, self.depth = map(self._count, (batch, row_axes, self.summed))
+        self.columns = product.epilogue.shape[self.inner]
+        # Packing all of the right operand first pays when it is the smaller one, and for constants, which need it once.
+        self.streamed = self.right.buffer.kind != "constant" and self.depth > 2 * self.rows
+        self.tile = _choose_tile(self.rows if self.streamed else 0, self.columns, linker.vectors)
+        self.panels = self._count(column_axes) * -(-self.columns // self.tile.columns)
+        most_depth = _STREAMED_DEPTH if self.streamed else _PANEL_BLOCK_BYTES // self.tile.row_bytes
+        self.depth_block = -(-self.depth // -(-self.depth // most_depth))
+        self.parts = max(1, min(linker.threads, prod(product.shape) // _TASK_MULTIPLICATIONS))
+
+    def _count(self, axes: Sequence[int]) -> int:
+        return prod(self._shape[axis] for axis in axes)
+
+    def _table(
+        self, operand: Operand, axes: Sequence[int], last: tuple[int, int] = (1, 0), skip: Sequence[int] = ()
+    ) -> int:
+        itemsize, strides = self._linker.vectors.itemsize, operand.pattern.strides
+        dims = (*(self._shape[axis] for axis in axes), last[0])
+        return self._linker.shared(_offsets, dims, (*(strides[a] * itemsize * (a not in skip) for a in axes), last[1]))
+
+    def stride(self, operand: Operand) -> int:
+        return operand.pattern.strides[self.inner] * self._linker.vectors.itemsize * (self.columns > 1)
+
+    def row_offsets(self, operand: Operand) -> int:
+        return self._table(operand, self.row_axes)
+
+    def depth_offsets(self, operand: Operand) -> int:
+        return self._table(operand, self.summed)
+
+    def panel_offsets(self, operand: Operand) -> int:
+        """For all but the right operand, the batch is already in the row offsets."""
+        last = (-(-self.columns // self.tile.columns), self.stride(operand) * self.tile.columns)
+        return self._table(operand, self.panel_axes, last, () if operand is self.right else self._batch)
+
+    def panel_columns(self) -> int:
+        return self._linker.shared(_panel_columns, self.batches * self.panels, self.columns, self.tile.columns)
+
+    def tasks(self) -> list[tuple[int, int, int, int]]:
+        tile = self.tile
+        tile_bytes, tiles = tile.rows * tile.row_bytes, -(-self.rows // tile.rows)
+        if self.streamed:
+            # Every block of rows packs the right operand again, so threads share out the panels first.
+            room = _STREAMED_RESULT_BYTES // tile_bytes
+            most_tiles = min(tiles, max(room // self.panels, room // 6))
+            most_panels = min(room // most_tiles, TILES_START // (self.depth_block * tile.row_bytes))
+            panel_blocks = _blocks(self.panels, most_panels, self.parts)
+            tile_blocks = _blocks(tiles, most_tiles, -(-self.parts // len(panel_blocks)))
+        else:
+            most_tiles = max(4, _LEFT_BLOCK_BYTES // (tile.rows * self.depth_block * tile.vectors.itemsize))
+            tile_blocks = _blocks(tiles, min(most_tiles, 32), self.parts)
+            most_panels = (
+                TILES_START // (tile_bytes * min(most_tiles, 32)) if self.depth > self.depth_block else self.panels
+            )
+            panel_blocks = _blocks(self.panels, most_panels, -(-self.parts // len(tile_blocks)))
+        return [
+            (rows + first * tile.rows, rows + min(last * tile.rows, self.rows), panels + start, panels + stop)
+            for rows, panels in ((batch * self.rows, batch * self.panels) for batch in range(self.batches))
+            for first, last in tile_blocks
+            for start, stop in panel_blocks
+        ]
+
+
+def _blocks(length: int, most: int, multiple: int) -> list[tuple[int, int]]:
+    """Even ranges of at most `most`, and a multiple of `multiple` of them if the length allows."""
+    count = min(length, -(-length // (most * multiple)) * multiple)
+    return [(length * block // count, length * (block + 1) // count) for block in range(count)]
+
+
+@lru_cache(maxsize=1024)
+def _choose_tile(rows: int, columns: int, vectors: Vectors) -> Tile:
+    """The tile that wastes least. With `rows` 0, the number of rows plays no part, so it selects no new code."""
+
+    def cost(tile: Tile) -> float:
+        # A step of depth takes as long as its multiplications, its loads, or the latency of one sum.
+        step = max(tile.rows * tile.width, tile.rows + tile.width + 1, 8) + (tile.rows + tile.width) / 4
+        return step * -(-columns // tile.columns) * (-(-rows // tile.rows) if rows else 1 / tile.rows)
+
+    # Each row needs an address register, which limits their number to 8.
+    tiles = (Tile(height, width, vectors) for height in range(4, 9) for width in range(1, 6))
+    return min((tile for tile in tiles if (tile.rows + 1) * tile.width < vectors.registers), key=cost)
+
+
+def _offsets(dims: Shape, strides: Shape) -> Array:
+    offsets = Pattern(dims, strides).addresses().ravel()
+    return np.concatenate([offsets, np.full(LOOKAHEAD, offsets[-1])])
+
+
+def _panel_columns(panels: int, columns: int, width: int) -> Array:
+    return np.resize(np.minimum(columns - np.arange(0, columns, width, dtype=np.int64), width), panels)

@@ -1,0 +1,55 @@
+"""What an instruction becomes on the CPU: stages of independent calls to compiled code."""
+
+import struct
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet.backends.cpu.ir import WORD
+from nnet.backends.cpu.target import Vectors
+from nnet.tensor.operations import Array
+from nnet.tensor.program import Operand
+
+SCRATCH_BYTES = 2 << 20  # private to each thread
+
+
+class Stage(NamedTuple):
+    """Each task is one call `code(arguments, task, scratch)`, where `task` points to its four words.
+
+    The tasks of a stage may run at once, after all earlier stages have finished.
+    """
+
+    code: int
+    arguments: int
+    tasks: Sequence[tuple[int, int, int, int]]
+
+
+class Linker:
+    """Gives out the addresses that one program's code is called with, and keeps their memory alive."""
+
+    def __init__(
+        self,
+        vectors: Vectors,
+        threads: int,
+        code: Callable[..., int],
+        address: Callable[[Operand], int],
+        packed: Callable[[Operand, Hashable, int, Callable[[Array], Stage]], tuple[Array, list[Stage]]],
+    ) -> None:
+        self.vectors, self.threads, self.code, self.address, self.packed = vectors, threads, code, address, packed
+        self._kept: list[Array] = []
+        self._known: dict[Hashable, int] = {}
+
+    def keep(self, array: Array) -> int:
+        self._kept.append(array)
+        return int(array.__array_interface__["data"][0])
+
+    def table(self, words: Sequence[int], scalars: Sequence[float] = ()) -> int:
+        """64-bit integers, then doubles."""
+        return self.keep(np.frombuffer(struct.pack(f"{len(words)}q{len(scalars)}d", *words, *scalars), f"i{WORD}"))
+
+    def shared(self, make: Callable[..., Array], *key: Hashable) -> int:
+        """The address of `make(*key)`, which is made once for the program."""
+        if (make, key) not in self._known:
+            self._known[make, key] = self.keep(make(*key))
+        return self._known[make, key]
