@@ -52,7 +52,7 @@ def matmul(
     _check_arrays([a, b] if out is None else [a, b, out])
     if min(a.ndim, b.ndim) == 0 or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise NnetError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
-    # As in NumPy, a vector is a matrix of one row on the left or one column on the right, and the result lacks that axis.
+    # As in NumPy, a vector is one row on the left or one column on the right, and the result lacks that axis.
     matrix_shape = a.shape[-2:-1] + b.shape[1:][-1:]
     if out is None:
         out, beta = _module_of(a).empty(broadcast_shape([a.shape[:-2], b.shape[:-2]]) + matrix_shape, a.dtype), 0.0

@@ -20,6 +20,9 @@ DeviceArray = Any  # a flat array in the backend's memory
 class Backend(ABC):
     """Holds the variables of any number of programs of one number type, and one arena that they all share."""
 
+    # About how many frames to compute at once, when that is free to choose.
+    batch_frames = 32768
+
     def __init__(self, dtype: DTypeLike = np.float32) -> None:
         self.dtype = np.dtype(dtype)
         self._arrays: WeakKeyDictionary[Buffer, DeviceArray] = WeakKeyDictionary()
@@ -103,6 +106,8 @@ class Backend(ABC):
 
 class HostBackend(Backend):
     """A backend whose memory is NumPy's."""
+
+    batch_frames = 1536  # so that a layer's input and output stay in cache
 
     def _allocate(self, size: int) -> Array:
         cache_line = 64

@@ -1,4 +1,4 @@
-"""Compiled code on disk, shared by all of a user's jobs. The cache only saves time: any entry may be lost or deleted."""
+"""Compiled code on disk, shared by all of a user's jobs. It only saves time: any entry may be lost or deleted."""
 
 import hashlib
 import os

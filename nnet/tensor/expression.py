@@ -29,7 +29,7 @@ class Tensor:
     def __init__(self, graph: Graph, node: Node, parents: Iterable[tuple["Tensor", Rule]] = ()) -> None:
         self.graph, self.node, self.serial = graph, node, next(_serials)
         self.parents = [(parent, rule) for parent, rule in parents if parent.tracked]
-        self.tracked = bool(self.parents)
+        self.tracked: bool = bool(self.parents)
 
     @classmethod
     def read(cls, graph: Graph, buffer: Buffer, tracked: bool = False) -> "Tensor":
@@ -127,6 +127,9 @@ class Tensor:
 
     def choose(self, if_nonzero: Value, if_zero: Value) -> "Tensor":
         return self._apply("where", if_nonzero, if_zero)
+
+    def floor(self) -> "Tensor":
+        return self._apply("floor")
 
     def sqrt(self) -> "Tensor":
         return self._apply("sqrt")
@@ -250,6 +253,7 @@ _DERIVATIVES: dict[str, tuple[Callable[..., Tensor] | None, ...]] = {
     "greater": (None, None),
     "equal": (None, None),
     "hash": (None, None),
+    "floor": (None,),
     "where": (None, lambda g, y, c, a, b: c.choose(g, 0), lambda g, y, c, a, b: c.choose(0, g)),
     "sqrt": (lambda g, y, a: g * 0.5 / y,),
     "exp": (lambda g, y, a: g * y,),

@@ -14,6 +14,9 @@ HASH_SPREAD = 0x9E3779B9
 HASH_ROUNDS = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 0x27D4EB2F))
 
 
+_where: Callable[[Array, Array, Array], Array] = np.where
+
+
 def _hash(first: Array, second: Array) -> Array:
     bits = [np.asarray(value, np.float32).view(np.uint32) for value in (first, second)]
     state = np.add(bits[0], np.multiply(bits[1], np.uint32(HASH_SPREAD)))
@@ -29,11 +32,12 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "subtract": np.subtract,
     "multiply": np.multiply,
     "divide": np.divide,
-    "maximum": lambda a, b: np.where(a < b, b, a),
-    "minimum": lambda a, b: np.where(a > b, b, a),
+    "maximum": lambda a, b: _where(a < b, b, a),
+    "minimum": lambda a, b: _where(a > b, b, a),
     "greater": lambda a, b: (a > b).astype(np.result_type(a, b)),
     "equal": lambda a, b: (a == b).astype(np.result_type(a, b)),
-    "where": lambda condition, a, b: np.where(condition != 0, a, b),
+    "where": lambda condition, a, b: _where(condition != 0, a, b),
+    "floor": np.floor,
     "sqrt": np.sqrt,
     "exp": np.exp,
     "log": np.log,

@@ -1,6 +1,7 @@
 """Strided maps from indexes to addresses, and the rewrites that keep their addresses."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
@@ -78,7 +79,7 @@ class Pattern(NamedTuple):
         return (
             self.rank <= MAX_AXES
             and all(dim >= 1 and (stride == 0) == (dim == 1) for stride, dim in axes)
-            and all(stride * dim <= outer for (stride, dim), (outer, _) in zip(axes, axes[1:], strict=False))
+            and all(stride * dim <= outer for (stride, dim), (outer, _) in pairwise(axes))
             and self.address_range()[0] >= 0
         )
 

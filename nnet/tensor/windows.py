@@ -73,7 +73,7 @@ class Block(NamedTuple):
         if rows is not None:
             window = Window.matching(rows, source.shape[0])
             if window is None:
-                source, window = source.rows(rows.ravel()), Window(*rows.shape, step=rows.shape[1])
+                source, window = source.rows(rows.ravel()), Window(len(rows), rows.shape[1], step=rows.shape[1])
             windows[0] = window
         return cls(source, tuple(windows))
 

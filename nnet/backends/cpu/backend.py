@@ -26,6 +26,7 @@ class CpuBackend(HostBackend):
         super().__init__(dtype)
         target = target or host_target()
         self.threads, self.vectors, self.code = threads, target.vectors(self.dtype.itemsize), library(target).code
+        self.batch_frames *= min(threads, 8)
         runner, itemsize = self.code(runner_code, target.is_x86), self.dtype.itemsize
         self._pool = ThreadPool(runner, threads, lambda size: self._allocate(size // itemsize))
         self._packed_constants: WeakKeyDictionary[Buffer, dict[Hashable, Array]] = WeakKeyDictionary()
@@ -65,7 +66,7 @@ class CpuBackend(HostBackend):
             calls: list[Callable[[], None]] = []
             for _, group in groupby((linked[at] for at in positions), key=callable):
                 parts = list(group)
-                calls += filter(callable, parts)
+                calls += [part for part in parts if callable(part)]
                 if stages := [stage for part in parts if isinstance(part, list) for stage in part]:
                     calls.append(partial(self._pool.run, task_table(stages)))
             return calls

@@ -62,11 +62,11 @@ def _pack(arguments: Value, panels: list[Value], depths: list[Value], target: Va
     )
     stride = arguments.word(Slot.RIGHT_STRIDE)
     starts = [function.constant("i64", number * vectors.lanes) for number in range(tile.width)]
-    with function.loop(*panels) as panel:
+    with function.loop(panels[0], panels[1]) as panel:
         source = right + panel_offsets.word(panel.index)
         masks = [first_lanes(columns.word(panel.index) - start, vectors) for start in starts]
         packed = target + (panel.index - panels[0]) * (depths[1] - depths[0]) * tile.row_bytes
-        with function.loop(*depths) as depth:
+        with function.loop(depths[0], depths[1]) as depth:
             row = Row(source + depth_offsets.word(depth.index), spacing, stride)
             packed_row = Row(packed + (depth.index - depths[0]) * tile.row_bytes, CONTIGUOUS)
             for start, mask in zip(starts, masks, strict=True):

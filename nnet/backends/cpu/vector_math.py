@@ -76,6 +76,7 @@ VECTOR_OPERATIONS: dict[str, Callable[..., Value]] = {
     "greater": lambda a, b: (a > b).select(a.like(1), 0),
     "equal": lambda a, b: a.equals(b).select(a.like(1), 0),
     "where": lambda condition, a, b: condition.equals(0).select(b, a),
+    "floor": lambda a: a.intrinsic("floor"),
     "sqrt": lambda a: a.intrinsic("sqrt"),
     "exp": _float32_or_library("exp", _exp),
     "log": _float32_or_library("log", _log),
