@@ -1,0 +1,96 @@
+"""Components that bring their input to a target size: across frames (batch norm), or within each frame."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from nnet.components import summaries
+from nnet.components.base import Component, rounded_average
+from nnet.components.config_line import ConfigLine, parse_integer, single_precision
+from nnet.components.fields import DIMENSION, POSITIVE, InFile, average, boolean, counter, integer, real
+from nnet.errors import NnetError
+
+
+class BatchNormComponent(Component):
+    """Gives each of `block_dim` columns zero mean and the rms `target_rms`, over all frames and blocks.
+
+    In test mode it uses `stats_mean` and `stats_var`, which are [block_dim] and mean nothing while `count` is 0.
+    """
+
+    dim = integer(allowed=DIMENSION)
+    block_dim = integer(lambda self: self.dim, allowed=DIMENSION)
+    epsilon = real(single_precision(0.001), allowed=POSITIVE)
+    target_rms = real(1.0, allowed=POSITIVE)
+    test_mode = boolean(False)
+    count = counter(0.0)
+    stats_mean = average(lambda self: np.zeros(self.block_dim))
+    stats_var = average(lambda self: np.zeros(self.block_dim))
+
+    info_entries = "dim block-dim epsilon target-rms count test-mode"
+
+    @property
+    def input_dim(self) -> int:
+        return self.dim
+
+    def check(self) -> None:
+        self.check_blocks(self.block_dim)
+        if not len(self.stats_mean) == len(self.stats_var) == self.block_dim:
+            raise NnetError(f"the stored mean and variance must have block-dim={self.block_dim} elements")
+
+    def scale(self, factor: float) -> None:
+        super().scale(factor)
+        if factor == 0:
+            super().zero_statistics()
+
+    def zero_statistics(self) -> None:
+        """In test mode the statistics are part of the function, so they stay."""
+        if not self.test_mode:
+            super().zero_statistics()
+
+    def statistics_as_written(self) -> dict[str, Any]:
+        mean = rounded_average(self.stats_mean, self.count)
+        mean_square = rounded_average(self.stats_var + np.square(self.stats_mean, dtype=np.float64), self.count)
+        return {"stats_mean": mean, "stats_var": mean_square - mean * mean}
+
+    def describe(self, singular_values: bool) -> list[str]:
+        entries = self.entries(self.info_entries)
+        if self.count > 0:
+            written = self.statistics_as_written()
+            entries.append(summaries.distribution("data-mean", written["stats_mean"]))
+            entries.append(summaries.distribution("data-stddev", np.sqrt(np.maximum(written["stats_var"], 0))))
+        return entries
+
+
+class NormalizeComponent(Component):
+    """Scales each block of each frame to the rms `target_rms`; `add_log_stddev` appends log(rms) to each block."""
+
+    dim = integer(allowed=DIMENSION, token="<InputDim>")
+    block_dim = integer(lambda self: self.dim, allowed=DIMENSION, in_file=InFile.IF_SET)
+    target_rms = real(1.0, allowed=POSITIVE, in_file=InFile.NEWER)
+    add_log_stddev = boolean(False, in_file=InFile.NEWER)
+    # It was once stored as a nonlinearity.
+    former_dim = integer(allowed=DIMENSION, token="<Dim>", in_file=InFile.FORMER, sets="dim")
+    value_avg = average(in_file=InFile.FORMER, sets="")
+    deriv_avg = average(in_file=InFile.FORMER, sets="")
+    count = counter(in_file=InFile.FORMER, sets="")
+
+    info_entries = "input-dim output-dim target-rms add-log-stddev block-dim?"
+
+    @property
+    def input_dim(self) -> int:
+        return self.dim
+
+    @property
+    def output_dim(self) -> int:
+        return self.dim + (self.dim // self.block_dim if self.add_log_stddev else 0)
+
+    def initialize(self, line: ConfigLine, random: np.random.Generator) -> None:
+        if line.has("input-dim"):
+            if line.has("dim"):
+                raise NnetError("give either dim or input-dim")
+            self.dim = DIMENSION.check("input-dim", line.require("input-dim", parse_integer))
+
+    def check(self) -> None:
+        self.check_blocks(self.block_dim)

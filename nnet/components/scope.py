@@ -1,0 +1,56 @@
+"""All that a component's mathematics can see of the computation around it."""
+
+from typing import NamedTuple, Protocol
+
+from nnet.tensor.expression import Tensor
+from nnet.tensor.operations import Array
+from nnet.tensor.program import Buffer
+from nnet.tensor.windows import Block, Spliced
+
+
+class Mode(NamedTuple):
+    """The two test modes act on top of those that components hold themselves."""
+
+    training: bool = False
+    store_statistics: bool = False
+    batch_norm_test_mode: bool = False
+    dropout_test_mode: bool = False
+
+
+TEST_MODE = Mode(batch_norm_test_mode=True, dropout_test_mode=True)
+
+
+class Scope(Protocol):
+    """One node that applies a component. Tensors are [frames, sequences, columns], or have their columns in blocks."""
+
+    mode: Mode
+
+    def input(self, block_dim: int | None = None) -> Tensor:
+        """With a `block_dim` below the dimension, [frames, sequences, blocks, block_dim]."""
+
+    def window(self, source: Tensor) -> Block:
+        """`source`, which has the input's frames, under the component's time offsets."""
+
+    def spliced(self) -> Spliced:
+        """The input under the component's time offsets, with the parts of an Append left where they lie."""
+
+    def affine(self, regular_frames: bool = False) -> Tensor:
+        """`spliced()` times the component's weights, plus its bias. Natural gradient learns from its rows.
+
+        With `regular_frames`, those rows also fill the gaps between the frames, at their greatest common spacing.
+        """
+
+    def parameter(self, name: str) -> Tensor:
+        """An array attribute of the component. It has a gradient if it is being trained."""
+
+    def statistic(self, name: str, *shape: int) -> tuple[Tensor, Buffer]:
+        """The present value of a stored statistic, and the variable that takes its next one."""
+
+    def random(self, purpose: int = 0) -> Tensor:
+        """A uniform number that is new for each step, node and purpose. Hash it to get more."""
+
+    def frame_indexes(self) -> tuple[Array, Array]:
+        """t as [frames, 1], and n as [frames or 1, sequences]."""
+
+    def warn(self, message: str) -> None:
+        """Said once for the component."""
