@@ -1,0 +1,25 @@
+"""nnet-init."""
+
+import logging
+
+from nnet.cli.program import argument, option, program
+from nnet.errors import NnetError
+from nnet.model.config import read_config
+from nnet.model.files import read_model, write_network
+
+logger = logging.getLogger(__name__)
+
+
+@program("nnet-init nnet.config 0.raw", "nnet-init 1.raw more-layers.config 2.raw")
+@option("binary", True, "Write in binary form.")
+@option("srand", 0, "Seed for the random parameters.")
+@argument("existing-model-in", optional=True, many=True)  # only `many` lets click leave out a leading argument
+@argument("config-in")
+@argument("raw-model-out")
+def command(binary: bool, srand: int, existing_model_in: tuple[str, ...], config_in: str, raw_model_out: str) -> None:
+    """Make a raw model from a config file, or add the config's lines to an existing model."""
+    if len(existing_model_in) > 1:
+        raise NnetError(f"too many arguments ({len(existing_model_in) + 2}); expected 2 or 3")
+    existing = read_model(existing_model_in[0]).network if existing_model_in else None
+    write_network(read_config(config_in, srand, existing), raw_model_out, binary)
+    logger.info("Initialized raw neural net and wrote it to %s", raw_model_out)

@@ -1,0 +1,1 @@
+"""Networks: config lines, descriptors, model files, edits, info, and which frames each node needs."""

@@ -1,0 +1,160 @@
+"""A network: named nodes that form a graph, and the named components that they apply."""
+
+import logging
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from nnet.components.base import Component, UpdatableComponent
+from nnet.components.config_line import suggestion
+from nnet.components.normalization import BatchNormComponent
+from nnet.errors import NnetError, located
+from nnet.model.descriptors import FORMS, Descriptor
+
+logger = logging.getLogger(__name__)
+
+
+class InputNode(NamedTuple):
+    dim: int
+
+
+class ComponentNode(NamedTuple):
+    component: str
+    input: Descriptor
+
+
+class DimRangeNode(NamedTuple):
+    """Columns `offset` to `offset + dim` of an input or component node."""
+
+    source: str
+    offset: int
+    dim: int
+
+
+class OutputNode(NamedTuple):
+    input: Descriptor
+    objective: str  # "linear" or "quadratic"
+
+
+Node = InputNode | ComponentNode | DimRangeNode | OutputNode
+
+
+def sources(node: Node) -> tuple[str, ...]:
+    """The nodes that this one reads."""
+    if isinstance(node, InputNode):
+        return ()
+    return (node.source,) if isinstance(node, DimRangeNode) else node.input.sources
+
+
+class Network:
+    """Both dictionaries are in file order. Several nodes may share a component."""
+
+    def __init__(self, nodes: dict[str, Node], components: dict[str, Component]) -> None:
+        self.nodes = nodes
+        self.components = components
+
+    @property
+    def input_names(self) -> list[str]:
+        return [name for name, node in self.nodes.items() if isinstance(node, InputNode)]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [name for name, node in self.nodes.items() if isinstance(node, OutputNode)]
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether it maps `input`, and `ivector` if there are more inputs, to `output`."""
+        inputs = self.input_names
+        return "output" in self.output_names and "input" in inputs and (len(inputs) == 1 or "ivector" in inputs)
+
+    @property
+    def modulus(self) -> int:
+        """Shifting t by a multiple of this shifts the whole computation."""
+        nodes = self.nodes.values()
+        return math.lcm(*(node.input.modulus for node in nodes if isinstance(node, ComponentNode | OutputNode)))
+
+    @property
+    def num_parameters(self) -> int:
+        return sum(component.num_parameters for component in self.components.values())
+
+    def dim(self, name: str) -> int:
+        """The number of columns that a node gives."""
+        node = self.nodes[name]
+        if isinstance(node, ComponentNode):
+            return self.components[node.component].output_dim
+        return node.input.dim(self.dim) if isinstance(node, OutputNode) else node.dim
+
+    def scale(self, factor: float) -> None:
+        for component in self.components.values():
+            component.scale(factor)
+
+    def set_learning_rate(self, rate: float) -> None:
+        """Each component multiplies it by its own factor."""
+        for component in self.components.values():
+            if isinstance(component, UpdatableComponent):
+                component.set_learning_rate(rate)
+
+    def set_batchnorm_test_mode(self, test_mode: bool) -> None:
+        for component in self.components.values():
+            if isinstance(component, BatchNormComponent):
+                component.test_mode = test_mode
+
+    def ancestors(self, names: Iterable[str]) -> list[str]:
+        """These nodes and all that they depend on, in file order."""
+        found = set(names)
+        pending = list(found)
+        while pending:
+            new = set(sources(self.nodes[pending.pop()])) - found
+            found |= new
+            pending += new
+        return [name for name in self.nodes if name in found]
+
+    def orphan_nodes(self) -> list[str]:
+        used = set(self.ancestors(self.output_names))
+        return [name for name in self.nodes if name not in used]
+
+    def orphan_components(self) -> list[str]:
+        used = {node.component for node in self.nodes.values() if isinstance(node, ComponentNode)}
+        return [name for name in self.components if name not in used]
+
+    def warn_of_orphans(self) -> None:
+        for name in self.orphan_components():
+            logger.warning("Component %s is never used by any node.", name)
+        for name in self.orphan_nodes():
+            logger.warning("Node %s is never used to compute any output.", name)
+
+    def check(self, places: dict[str, str] | None = None) -> None:
+        """Refuse a network whose names or dimensions do not fit. `places` says where nodes were defined."""
+        for check_node in (self._check_names, self._check_dims):
+            for name, node in self.nodes.items():
+                with located(f"{places[name]}: node '{name}'" if places and name in places else f"node '{name}'"):
+                    check_node(name, node)
+        if not self.input_names or not self.output_names:
+            raise NnetError("a network needs at least one input-node and one output-node")
+
+    def _check_names(self, name: str, node: Node) -> None:
+        if name in FORMS:
+            raise NnetError("this name is reserved for descriptors")
+        if isinstance(node, ComponentNode):
+            if node.component not in self.components:
+                hint = suggestion(node.component, self.components)
+                raise NnetError(f"there is no component '{node.component}'{hint}")
+            if f"{name}_input" in self.nodes:
+                raise NnetError(f"Kaldi reserves the name '{name}_input' for this node's input")
+        for source in sources(node):
+            if source not in self.nodes:
+                raise NnetError(f"there is no node '{source}'{suggestion(source, self.nodes)}")
+            if isinstance(self.nodes[source], OutputNode):
+                raise NnetError(f"the output node '{source}' cannot be read")
+            if isinstance(node, DimRangeNode) and isinstance(self.nodes[source], DimRangeNode):
+                raise NnetError(f"a dim-range node cannot read another, '{source}'")
+
+    def _check_dims(self, name: str, node: Node) -> None:
+        if isinstance(node, DimRangeNode):
+            end, available = node.offset + node.dim, self.dim(node.source)
+            if end > available:
+                raise NnetError(f"dim-offset + dim is {end}, but '{node.source}' has dimension {available}")
+        elif not isinstance(node, InputNode):
+            given = node.input.dim(self.dim)
+            if isinstance(node, ComponentNode) and given != (taken := self.components[node.component].input_dim):
+                raise NnetError(f"its input has dimension {given}, but component '{node.component}' takes {taken}")

@@ -1,0 +1,187 @@
+import io
+
+import numpy as np
+import pytest
+
+from nnet.components.config_line import ConfigLine
+from nnet.components.registry import COMPONENT_TYPES, read_component
+from nnet.errors import NnetError
+from nnet.io.tokens import Reader, Writer
+from nnet.model.config import build_network
+from nnet.model.files import write_network
+from tests.model.kaldi_models import assert_same_info, our_copy, single_component
+from tests.random_networks import COMPONENT_EXAMPLES, example_lines
+
+GRAPH = "input-node name=input dim=1\noutput-node name=output input=input\n"
+CONVOLUTION = "type=TimeHeightConvolutionComponent num-filters-in=2 num-filters-out=2 height-in=3"
+
+
+def written(component, binary):
+    stream = io.BytesIO()
+    component.write(Writer(stream, binary))
+    return stream.getvalue()
+
+
+def read(data, binary=False):
+    return read_component(Reader(io.BytesIO(data), binary))
+
+
+def test_every_type_has_examples():
+    assert COMPONENT_EXAMPLES.keys() == COMPONENT_TYPES.keys()
+
+
+@pytest.mark.parametrize("binary", [True, False])
+@pytest.mark.parametrize("line", example_lines())
+def test_round_trip(line, binary):
+    component = single_component(line)
+    copy = read(written(component, binary), binary)
+    assert vars(copy).keys() == vars(component).keys()
+    for name, value in vars(component).items():
+        np.testing.assert_allclose(getattr(copy, name), value, rtol=0 if binary else 1e-6)
+    assert all(array.flags.writeable and array.dtype == np.float32 for array in copy.parameters().values())
+
+
+def test_options_and_their_defaults_are_kaldis(kaldi, tmp_path):
+    """Scaling by zero leaves only what does not depend on the random numbers."""
+    lines = [line for line in example_lines() if "FixedAffine" not in line]
+    config = GRAPH + "".join(f"component name=c{index} {line}\n" for index, line in enumerate(lines))
+    write_network(build_network(config.splitlines()), str(tmp_path / "ours"))
+    kaldi("nnet3-init", "-", tmp_path / "theirs", stdin=config)
+    ours, theirs = (kaldi("nnet3-copy", "--scale=0", tmp_path / name, "-").stdout for name in ("ours", "theirs"))
+    assert ours == theirs
+
+
+def test_statistics_are_rounded_as_kaldi_rounds_them(kaldi, tmp_path):
+    lines = [f"component name={kind} type={kind}Component dim=20000" for kind in ("Tanh", "BatchNorm")]
+    network = build_network(GRAPH.splitlines() + lines)
+    tanh, batchnorm = network.components.values()
+    random = np.random.default_rng(0)
+    tanh.value_avg, tanh.deriv_avg, tanh.oderiv_rms = np.exp(random.normal(size=(3, 20000)))
+    batchnorm.stats_mean, batchnorm.stats_var = np.exp(random.normal(size=(2, 20000)))
+    tanh.count, tanh.oderiv_count, batchnorm.count = 12345.678, 777.0, 98765.4321
+    for binary in (True, False):
+        write_network(network, str(tmp_path / "model"), binary)
+        expected = kaldi("nnet3-copy", tmp_path / "model", "-").stdout
+        assert our_copy(tmp_path / "model", tmp_path / "copy", True) == expected
+
+
+PARAMETERS = "<LearningRate> 0.01 <LinearParams> [\n 1 2 \n 3 4 ]\n<BiasParams> [ 5 6 ]\n"
+STATISTICS = "<Dim> 2 <ValueAvg> [ 0.5 0.25 ]\n<DerivAvg> [ 1 0 ]\n<Count> 4"
+NATURAL_GRADIENT = f"{PARAMETERS}<RankIn> 1 <RankOut> 1 <UpdatePeriod> 4 <NumSamplesHistory> 2000 <Alpha> 3"
+OLDER_FORMS = [
+    f"<AffineComponent> {PARAMETERS}<IsGradient> T </AffineComponent>",
+    f"<NaturalGradientAffineComponent> {NATURAL_GRADIENT} <MaxChangePerSample> 0.075 <IsGradient> F <UpdateCount> 9"
+    " <ActiveScalingCount> 1 <MaxChangeScaleStats> 0.5 <NaturalGradientAffineComponent>",
+    "<TdnnComponent> <LearningRate> 0.01 <TimeOffsets> [ -1 0 ]\n<LinearParams> [\n 1 2 ]\n<BiasParams> [ ]\n"
+    "<OrthonormalConstraint> 0 <UseNaturalGradient> T <NumSamplesHistory> 2000 <Alpha> 3 <RankInOut> 1 1"
+    " </TdnnComponent>",
+    f"<TanhComponent> {STATISTICS} </TanhComponent>",
+    f"<SigmoidComponent> {STATISTICS} <SelfRepairScale> 1e-05 </SigmoidComponent>",
+    f"<NoOpComponent> {STATISTICS} <NumDimsSelfRepaired> 0 <NumDimsProcessed> 0 </NoOpComponent>",
+    f"<NormalizeComponent> {STATISTICS.replace('<ValueAvg>', '<TargetRms> 2 <ValueAvg>')} </NormalizeComponent>",
+    "<DropoutComponent> <Dim> 2 <DropoutProportion> 0.5 </DropoutComponent>",
+]
+
+
+def test_older_forms_are_read_as_kaldi_reads_them(kaldi, tmp_path):
+    components = "".join(f"<ComponentName> c{index} {text}\n" for index, text in enumerate(OLDER_FORMS))
+    model = tmp_path / "old"
+    model.write_text(f"<Nnet3> \n{GRAPH}\n<NumComponents> {len(OLDER_FORMS)}\n{components}</Nnet3>\n")
+    assert our_copy(model, tmp_path / "copy", True) == kaldi("nnet3-copy", model, "-").stdout
+    assert_same_info(model, kaldi("nnet3-info", model).stdout.decode())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("<TanhComponent> <Dim> 2 </TanhComponent>", "<ValueAvg> is missing"),
+        ("<TanhComponent> <Dim> 2 <Size> 3", "unexpected token '<Size>'"),
+        ("<TanhComponent> <Dim> -2", "dim must be between 1 and"),
+        (f"<TanhComponent> {STATISTICS} <Dim> 3 </TanhComponent>", "2 elements, but dim=3"),
+        (f"<AffineComponent> {PARAMETERS.replace('5 6', '5')} </AffineComponent>", "bias has 1 elements"),
+    ],
+)
+def test_a_damaged_component_is_refused(text, message):
+    with pytest.raises(NnetError, match=message):
+        read(text.encode())
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("type=TanComponent dim=2", "did you mean 'TanhComponent'"),
+        ("type=TanhComponent", "'dim' is missing"),
+        ("type=TanhComponent dim=2.5", "'dim': expected a 32-bit integer"),
+        ("type=TanhComponent dim=2 dim=3", "'dim' is given twice"),
+        ("type=TanhComponent dim=4 blockdim=2", r"unknown option 'blockdim' \(did you mean 'block-dim'"),
+        ("type=BatchNormComponent dim=4 block-dim=3", "does not divide"),
+        ("type=BatchNormComponent dim=4 epsilon=0", "epsilon must be positive"),
+        ("type=BatchNormComponent dim=4 count=3", "unknown option 'count'"),
+        ("type=BatchNormComponent dim=4 test-mode=yes", "expected true or false"),
+        ("type=NormalizeComponent dim=4 input-dim=4", "either dim or input-dim"),
+        ("type=DropoutComponent dim=4 dropout-proportion=1.5", "between 0 and 1"),
+        ("type=GeneralDropoutComponent dim=4 continuous=true specaugment-max-proportion=0.5", "cannot be combined"),
+        ("type=AffineComponent input_dim=2 output-dim=2", r"'input-dim' is missing \(found 'input_dim'"),
+        ("type=AffineComponent input-dim=2 output-dim=2 learning-rate=nan", "finite number"),
+        ("type=AffineComponent input-dim=2 output-dim=2 max-change=-1", "zero or more"),
+        ("type=AffineComponent input-dim=9999999 output-dim=9999999", "exceed the limit"),
+        ("type=LinearComponent input-dim=2 output-dim=2 rank-in=0", "rank-in must be positive"),
+        ("type=TdnnComponent input-dim=2 output-dim=2", "'time-offsets' is missing"),
+        ("type=TdnnComponent input-dim=2 output-dim=2 time-offsets=1,1", "different offsets"),
+        (f"{CONVOLUTION} height-out=3", "either offsets, or"),
+        (f"{CONVOLUTION} height-out=3 offsets=0,0 time-offsets=0 height-offsets=0", "either offsets, or"),
+        (f"{CONVOLUTION} height-out=3 offsets=0,0;0,0", "different offsets"),
+        (f"{CONVOLUTION} height-out=3 time-offsets=1,0 height-offsets=0", "ascending"),
+        (f"{CONVOLUTION} height-out=3 offsets=0,0 required-time-offsets=1", "among the time offsets"),
+        (f"{CONVOLUTION} height-out=3 offsets=0,0;0,3", "offset 0,3 is outside"),
+        (f"{CONVOLUTION} height-out=3 offsets=0,1;1,0 required-time-offsets=0", "output height 2 reads no input"),
+        (f"{CONVOLUTION} height-out=3 offsets=1,0 init-unit=true", "init-unit needs"),
+        (f"{CONVOLUTION} height-out=3 offsets=0,0 num-minibatches-history=1", "above 1"),
+    ],
+)
+def test_a_bad_config_line_is_refused(line, message):
+    with pytest.raises(NnetError, match=message):
+        single_component(line)
+
+
+def test_unused_input_heights_only_warn(caplog):
+    assert single_component(f"{CONVOLUTION} height-out=2 offsets=0,0").output_dim == 4
+    assert "never reads input height 2" in caplog.text
+
+
+def test_init_unit_is_the_identity_at_offset_zero():
+    component = single_component(f"{CONVOLUTION} height-out=3 offsets=1,0;0,0;-1,0 init-unit=true")
+    np.testing.assert_array_equal(component.weights, [[0, 0, 1, 0, 0, 0], [0, 0, 0, 1, 0, 0]])
+
+
+def test_random_parameters_have_the_requested_moments():
+    component = single_component("type=TdnnComponent input-dim=50 output-dim=900 time-offsets=0,1 bias-mean=3")
+    moments = [component.weights.mean(), component.weights.std(), component.bias.mean(), component.bias.std()]
+    np.testing.assert_allclose(moments, [0, 0.1, 3, 1], rtol=0.06, atol=0.002)
+
+
+@pytest.mark.parametrize("kind", ["Affine", "NaturalGradientAffine", "FixedAffine", "Linear"])
+def test_parameters_come_from_a_matrix_file(tmp_path, kind):
+    (tmp_path / "m").write_text("[\n 1 2 3\n 4 5 6 ]\n")
+    component = single_component(f"type={kind}Component matrix={tmp_path / 'm'}")
+    expected = ([[1, 2, 3], [4, 5, 6]], []) if kind == "Linear" else ([[1, 2], [4, 5]], [3, 6])
+    assert (component.weights.tolist(), component.bias.tolist()) == expected
+    with pytest.raises(NnetError, match="output-dim=3, but the matrix"):
+        single_component(f"type={kind}Component matrix={tmp_path / 'm'} output-dim=3")
+
+
+@pytest.mark.parametrize("test_mode", [False, True])
+def test_a_batch_norm_keeps_its_statistics_only_in_test_mode(test_mode):
+    component = single_component(f"type=BatchNormComponent dim=1 test-mode={test_mode}")
+    component.count, component.stats_mean = 5.0, np.ones(1)
+    component.zero_statistics()
+    assert (component.count, component.stats_mean[0]) == ((5, 1) if test_mode else (0, 0))
+
+
+def test_values_may_hold_spaces_and_quotes():
+    line = ConfigLine("word a=Sum(x, y)\tb='c=d e' empty= f=\"it's\" g=1 2 ")
+    values = [line.require(name, str) for name in ("a", "b", "empty", "f", "g")]
+    assert (line.keyword, values) == ("word", ["Sum(x, y)", "c=d e", "", "it's", "1 2"])
+    for text in ("word a='open", "word stray a=1", "word a=1 =2"):
+        with pytest.raises(NnetError, match="expected name=value"):
+            ConfigLine(text)
