@@ -51,10 +51,7 @@ class CompressedMatrix:
         count, height = rows.shape
         columns = self.shape[1]
         limits, quantiles, codes = _unpack(self.token, self.shape, self.payload)
-        if self.token == "CM":
-            taken = codes[0].take(rows, axis=1).transpose(1, 0, 2)
-        else:
-            taken = codes[0].take(rows, axis=0)
+        taken = codes[0].take(rows, axis=1).transpose(1, 0, 2) if self.token == "CM" else codes[0].take(rows, axis=0)
         matrices = _pack(self.token, (height, columns), limits, quantiles, taken)
         if self.token == "CM" and height < _FEWEST_ROWS_FOR_QUANTILES:
             dense = decompress("CM", (height, columns), b"".join(matrix.payload for matrix in matrices))
@@ -146,7 +143,8 @@ def _pack(
 def _quantize(limits: Floats, values: Floats, token: str) -> NDArray[Any]:
     code_type = _CODE_TYPES[token]
     fraction = np.clip((values - limits[:, 0, None, None]) / limits[:, 1, None, None], 0, 1)
-    return ((fraction * np.float32(np.iinfo(code_type).max)).astype(np.float64) + 0.499).astype(code_type)
+    scaled: Floats = fraction * np.float32(np.iinfo(code_type).max)
+    return (scaled.astype(np.float64) + 0.499).astype(code_type)
 
 
 def _choose_quantiles(limits: Floats, by_column: Floats) -> NDArray[np.uint16]:
@@ -198,5 +196,5 @@ def _interpolate(knots: Floats, codes: Bytes) -> Floats:
     code = codes.astype(np.float32)
     low = knots[0] + widths[0] * code * np.float32(1 / 64)
     middle = knots[1] + widths[1] * (code - 64) * np.float32(1 / 128)
-    high = (knots[2] + (widths[2] * (code - 192)).astype(np.float64) * (1 / 63)).astype(np.float32)
+    high: Floats = (knots[2] + (widths[2] * (code - 192)).astype(np.float64) * (1 / 63)).astype(np.float32)
     return np.where(codes <= 64, low, np.where(codes <= 192, middle, high))

@@ -73,6 +73,24 @@ def format_pairs(posterior: Posterior, frame_prefix: bytes = b"") -> bytes:
     return layout % tuple(np.column_stack([posterior.indices, posterior.values]).ravel().tolist()) + b"\n"
 
 
+def decode_pairs(cells: NDArray[Any], starts: NDArray[np.int64]) -> Posterior:
+    """From each frame's count and pairs, which must agree with `starts`."""
+    bits = from_cells(cells)
+    is_pair = _pair_cells(starts)
+    if len(bits) != len(is_pair) or (bits[~is_pair] != starts[1:] - starts[:-1]).any():
+        raise NnetError("a row does not hold as many labels as it says")
+    pairs = bits[is_pair]
+    return Posterior(starts, pairs[::2].copy(), pairs[1::2].copy().view(np.float32))
+
+
+def encode_pairs(posterior: Posterior) -> bytes:
+    is_pair = _pair_cells(posterior.row_starts)
+    bits = np.empty(len(is_pair), np.int32)
+    bits[~is_pair] = posterior.counts
+    bits[is_pair] = np.column_stack([posterior.indices, np.asarray(posterior.values, np.float32).view(np.int32)]).ravel()
+    return to_cells(bits)
+
+
 def read_posterior(reader: Reader) -> Posterior:
     if not reader.binary:
         line = text.encode(reader.line())
@@ -80,24 +98,23 @@ def read_posterior(reader: Reader) -> Posterior:
             raise reader.error(f"expected posteriors such as '[ 3 1.0 ]', found {text.describe(line)} (an alignment?)")
         return reader.parsed(parse_pairs, re.findall(rb"\[([^]]*)\]", line))
     starts = starts_of(_pair_counts(reader, reader.count()))
-    frames = len(starts) - 1
-    bits = reader.parsed(from_cells, reader.array(CELL, frames + 2 * int(starts[-1])))
-    pairs = np.delete(bits, _count_cells(starts))
-    return Posterior(starts, pairs[::2].copy(), pairs[1::2].copy().view(np.float32))
+    return reader.parsed(decode_pairs, reader.array(CELL, len(starts) - 1 + 2 * int(starts[-1])), starts)
 
 
 def write_posterior(writer: Writer, posterior: Posterior) -> None:
     if not writer.binary:
         writer.raw(format_pairs(posterior))
         return
-    pairs = np.column_stack([posterior.indices, posterior.values.view(np.int32)]).ravel()
     writer.integer(len(posterior))
-    writer.raw(to_cells(np.insert(pairs, 2 * posterior.row_starts[:-1], posterior.counts)))
+    writer.raw(encode_pairs(posterior))
 
 
-def _count_cells(starts: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Where each frame's count lies among the cells."""
-    return np.arange(len(starts) - 1) + 2 * starts[:-1]
+def _pair_cells(starts: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """For each cell, whether it is part of a pair rather than a frame's count."""
+    frames = len(starts) - 1
+    is_pair = np.ones(frames + 2 * starts[-1], bool)
+    is_pair[np.arange(frames) + 2 * starts[:-1]] = False
+    return is_pair
 
 
 def _pair_counts(reader: Reader, frames: int) -> NDArray[np.int32]:

@@ -27,10 +27,7 @@ _CONTROL_BYTE = re.compile(rb"[\0-\x1f]")
 def read_table(rspecifier: str, codec: Codec[T]) -> Generator[tuple[str, T], None, None]:
     """The (key, value) pairs in order. Close the generator to stop early."""
     specifier = parse_rspecifier(rspecifier)
-    if specifier.is_script:
-        entries = _script_entries(specifier, codec)
-    else:
-        entries = _archive_entries(specifier, codec)
+    entries = _script_entries(specifier, codec) if specifier.is_script else _archive_entries(specifier, codec)
     if specifier.background:
         from nnet.io.background import in_background
 

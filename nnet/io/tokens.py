@@ -13,7 +13,7 @@ from nnet.errors import NnetError, located
 from nnet.io import text
 from nnet.io.compressed import CompressedMatrix, read_compressed
 from nnet.io.files import input_name, open_input, open_output
-from nnet.io.plain import read_plain, write_plain
+from nnet.io.matrices import read_plain, write_plain
 from nnet.io.source import Source
 
 T = TypeVar("T")

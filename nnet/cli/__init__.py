@@ -1,0 +1,1 @@
+"""The programs: one module each, with a click command called `command`."""

@@ -1,0 +1,123 @@
+"""The entry point of `nnet X`, `python -m nnet X` and every `nnet-X`."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+from nnet.cli.arguments import suggestion
+from nnet.cli.logs import kaldi_logging
+from nnet.errors import NnetError
+
+logger = logging.getLogger(__name__)
+
+PROGRAMS = {
+    "init": "Make a model from a config file.",
+    "info": "Describe a model.",
+    "copy": "Copy a model, changing its form or its settings.",
+    "train": "Train a model on examples.",
+    "compute": "Run a model on features.",
+    "compute-prob": "Measure a model's objective on examples.",
+    "compute-feats": "Compute filterbank or MFCC features from audio.",
+    "get-egs": "Cut features and labels into examples.",
+    "copy-egs": "Copy, split, subsample or trim examples.",
+    "shuffle-egs": "Put examples in a random order.",
+    "merge-egs": "Merge examples into minibatches.",
+}
+
+
+class _Signalled(KeyboardInterrupt):
+    """Unwinds the program as Ctrl-C does, which removes partial files and stops commands."""
+
+
+def load(name: str) -> click.Command:
+    """The program that `nnet NAME` runs."""
+    if name not in PROGRAMS:
+        raise NnetError(f"there is no program '{name}'{suggestion(name, PROGRAMS)}")
+    command: click.Command = import_module(f"nnet.cli.{name.replace('-', '_')}").command
+    return command
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run `nnet ARGUMENTS...` in this process. Gives the exit status, or minus the signal that ended it."""
+    if not arguments or arguments[0] in ("-h", "--help"):
+        print(_overview(), file=sys.stdout if arguments else sys.stderr)
+        return 0 if arguments else 1
+    name, *words = arguments
+    program = f"nnet-{name}" if name in PROGRAMS else "nnet"
+    with kaldi_logging(program):
+        try:
+            command = load(name)
+            with command.make_context(program, words, max_content_width=120) as context:
+                command.invoke(context)
+            sys.stdout.flush()
+        except click.exceptions.Exit as ending:
+            return ending.exit_code
+        except BrokenPipeError:
+            return -signal.SIGPIPE
+        except KeyboardInterrupt as interruption:
+            return -(interruption.args[0] if isinstance(interruption, _Signalled) else signal.SIGINT)
+        except (NnetError, click.ClickException, OSError, MemoryError) as error:
+            logger.error("%s", _explain(error))
+            return 1
+    return 0
+
+
+def main() -> NoReturn:
+    """Run the program that argv names, as the whole of this process's life."""
+    # Our kernels do the threading. os.environ does not see this, so commands in filenames do not inherit it.
+    os.putenv("OPENBLAS_NUM_THREADS", "1")
+    # Imports and tables of examples make many objects and no cycles, which the default would scan again and again.
+    gc.set_threshold(100_000)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, _unwind)
+    invoked = os.path.basename(sys.argv[0])
+    prefix = [invoked.removeprefix("nnet-")] if invoked.startswith("nnet-") else []
+    try:
+        status = run(prefix + sys.argv[1:])
+    finally:
+        if commands := sys.modules.get("nnet.io.commands"):
+            commands.stop_commands()
+    _exit(status)
+
+
+def _unwind(number: int, _frame: object) -> NoReturn:
+    raise _Signalled(number)
+
+
+def _exit(status: int) -> NoReturn:
+    """End without the interpreter's slow teardown. A shell stops its script only if we die of the signal itself."""
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):
+            stream.flush()
+    if status < 0:
+        signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    os._exit(status if status >= 0 else 128 - status)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, click.ClickException):
+        return error.format_message()
+    if isinstance(error, MemoryError):
+        return f"out of memory: {error}" if str(error) else "out of memory"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error)
+
+
+def _overview() -> str:
+    programs = "\n".join(f"  {name:<15}{summary}" for name, summary in PROGRAMS.items())
+    return (
+        "Usage: nnet PROGRAM [options] ARGUMENTS...\n\n"
+        "Each is also installed as nnet-PROGRAM, and describes itself with --help.\n\n"
+        f"Programs:\n{programs}"
+    )
