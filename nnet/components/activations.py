@@ -1,16 +1,21 @@
 """Nonlinearities, which keep statistics of their values and derivatives, and the identity."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from nnet.components import summaries
 from nnet.components.base import Component, rounded_average
 from nnet.components.fields import DIMENSION, NON_NEGATIVE, InFile, average, counter, empty, integer, real
+from nnet.components.scope import Scope
+from nnet.components.statistics import RunningAverages
 from nnet.errors import NnetError
+from nnet.tensor.expression import Tensor
 
 # The value of a self-repair threshold that asks for the nonlinearity's own default.
 UNSET_THRESHOLD = -1000.0
+# Self-repair acts on this share of the minibatches, and more strongly to make up for it.
+_REPAIR_PROBABILITY = 0.5
 
 
 class NonlinearComponent(Component, abstract=True):
@@ -34,6 +39,21 @@ class NonlinearComponent(Component, abstract=True):
     @property
     def input_dim(self) -> int:
         return self.dim
+
+    def _store_averages(self, scope: Scope, **values: Tensor) -> None:
+        if scope.mode.store_statistics:
+            frames, sequences, *columns = values["value_avg"].shape
+            averages = RunningAverages(scope, "count", frames * sequences)
+            for name, value in values.items():
+                averages.mix(name, value.detach().mean(0, 1), tuple(columns))
+
+    def _watch_gradient(self, scope: Scope, y: Tensor) -> Tensor:
+        def watch(gradient: Tensor) -> Tensor:
+            averages = RunningAverages(scope, "oderiv_count", y.shape[0] * y.shape[1])
+            averages.mix_squares("oderiv_rms", gradient.square().mean(0, 1), y.shape[2:])
+            return gradient
+
+        return y.with_gradient((y, watch))
 
     def check(self) -> None:
         self.check_blocks(self.block_dim)
@@ -62,24 +82,114 @@ class NonlinearComponent(Component, abstract=True):
         return entries
 
 
-class RectifiedLinearComponent(NonlinearComponent):
-    """y = max(x, 0)."""
+class UnitComponent(NonlinearComponent, abstract=True):
+    """Acts on each element alone. Self-repair nudges the inputs of units whose average slope is out of range."""
+
+    lowest_slope: ClassVar[float]  # the default of `self_repair_lower_threshold`
+
+    def function(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def slope(self, y: Tensor) -> Tensor:
+        """The derivative, from the output."""
+        raise NotImplementedError
+
+    def repair(self, y: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        """From the average slopes: which units need repair, and what to add to their gradient."""
+        raise NotImplementedError
+
+    @property
+    def lower_threshold(self) -> float:
+        return _threshold(self.self_repair_lower_threshold, self.lowest_slope)
+
+    def forward(self, scope: Scope) -> Tensor:
+        x = scope.input(self.block_dim)
+        y = self.function(x.with_gradient((x, lambda gradient: self._repaired(scope, gradient, y.detach()))))
+        self._store_averages(scope, value_avg=y, deriv_avg=self.slope(y.detach()))
+        return self._watch_gradient(scope, y)
+
+    def _repaired(self, scope: Scope, gradient: Tensor, y: Tensor) -> Tensor:
+        if not self.self_repair_scale or not (scope.mode.store_statistics or (self.count and self.deriv_avg.size)):
+            return gradient
+        needy, push = self.repair(y, scope.statistic("deriv_avg", *y.shape[2:])[0])
+        is_chosen = scope.random() < _REPAIR_PROBABILITY
+        for name, units in (("num_dims_self_repaired", needy.total()), ("num_dims_processed", needy.size)):
+            count, variable = scope.statistic(name)
+            (count + is_chosen * units).store(variable)
+        return gradient + push * (is_chosen * (self.self_repair_scale / _REPAIR_PROBABILITY))
 
 
-class SigmoidComponent(NonlinearComponent):
+def _threshold(value: float, default: float) -> float:
+    return default if value == UNSET_THRESHOLD else value
+
+
+class RectifiedLinearComponent(UnitComponent):
+    """y = max(x, 0). Self-repair treats a column alike in all blocks."""
+
+    lowest_slope = 0.05
+
+    def function(self, x: Tensor) -> Tensor:
+        return x.maximum(0)
+
+    def slope(self, y: Tensor) -> Tensor:
+        return y > 0
+
+    def repair(self, y: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        slopes = slopes.mean(0) if len(slopes.shape) > 1 else slopes
+        push = 1 - (slopes > self.lower_threshold) - (slopes > _threshold(self.self_repair_upper_threshold, 0.95))
+        return push.square(), push
+
+
+class SigmoidComponent(UnitComponent):
     """y = 1 / (1 + exp(-x))."""
 
+    lowest_slope = 0.05
 
-class TanhComponent(NonlinearComponent):
+    def function(self, x: Tensor) -> Tensor:
+        return x.sigmoid()
+
+    def slope(self, y: Tensor) -> Tensor:
+        return y * (1 - y)
+
+    def repair(self, y: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        saturated = slopes < self.lower_threshold
+        return saturated, saturated * (1 - 2 * y)
+
+
+class TanhComponent(UnitComponent):
     """y = tanh(x)."""
+
+    lowest_slope = 0.2
+
+    def function(self, x: Tensor) -> Tensor:
+        return x.tanh()
+
+    def slope(self, y: Tensor) -> Tensor:
+        return 1 - y * y
+
+    def repair(self, y: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+        saturated = slopes < self.lower_threshold
+        return saturated, -saturated * y
 
 
 class SoftmaxComponent(NonlinearComponent):
-    """y = exp(x) / Σ exp(x), over each row."""
+    """y = exp(x) / Σ exp(x), over each row, and at least 1e-20 so that it has a logarithm."""
+
+    def forward(self, scope: Scope) -> Tensor:
+        x = scope.input()
+        powers = (x - x.max(-1)).exp()
+        y = (powers * (1 / powers.sum(-1))).maximum(1e-20)
+        self._store_averages(scope, value_avg=y)
+        return self._watch_gradient(scope, y)
 
 
 class LogSoftmaxComponent(NonlinearComponent):
     """y = x - log Σ exp(x), over each row."""
+
+    def forward(self, scope: Scope) -> Tensor:
+        x = scope.input()
+        shifted = x - x.max(-1)
+        return self._watch_gradient(scope, shifted - shifted.exp().sum(-1).log())
 
 
 class NoOpComponent(Component):
@@ -101,3 +211,7 @@ class NoOpComponent(Component):
     @property
     def input_dim(self) -> int:
         return self.dim
+
+    def forward(self, scope: Scope) -> Tensor:
+        x = scope.input()
+        return x.with_gradient((x, lambda gradient: gradient * self.backprop_scale))

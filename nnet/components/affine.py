@@ -21,6 +21,7 @@ from nnet.components.fields import (
     real,
     vector,
 )
+from nnet.components.scope import Scope
 from nnet.components.weights import (
     SAMPLES_HISTORY,
     MatrixComponent,
@@ -33,6 +34,7 @@ from nnet.components.weights import (
     weights_from_file,
 )
 from nnet.errors import NnetError
+from nnet.tensor.expression import Tensor
 
 _NATURAL_GRADIENT = "rank-in rank-out num-samples-history update-period"
 
@@ -105,6 +107,11 @@ class LinearComponent(MatrixComponent):
     def check(self) -> None:
         check_shapes(self.weights, None)
 
+    @property
+    def is_preconditioned(self) -> bool:
+        """Kaldi stores `use_natural_gradient` for this type, but trains with natural gradient either way."""
+        return not self.is_gradient
+
     def describe(self, singular_values: bool) -> list[str]:
         return [
             *self.entries(self.info_entries),
@@ -140,6 +147,10 @@ class TdnnComponent(MatrixComponent):
         check_shapes(self.weights, self.bias if self.bias.size else None)
         if self.weights.shape[1] % len(self.time_offsets):
             raise NnetError(f"{self.weights.shape[1]} columns do not split into {len(self.time_offsets)} time offsets")
+
+    def forward(self, scope: Scope) -> Tensor:
+        # Kaldi computes evenly spaced frames, and the unused ones count in its natural gradient.
+        return scope.affine(regular_frames=self.is_preconditioned)
 
     def describe(self, singular_values: bool) -> list[str]:
         training = f"{_NATURAL_GRADIENT} alpha-in alpha-out" if self.use_natural_gradient else "use-natural-gradient"
@@ -177,6 +188,9 @@ class FixedAffineComponent(Component):
         else:
             self.weights = gaussian(random, configured_dims(line), 1.0)
             self.bias = gaussian(random, (self.output_dim,), 1.0)
+
+    def forward(self, scope: Scope) -> Tensor:
+        return scope.spliced().times(scope.parameter("weights")) + scope.parameter("bias")
 
     def check(self) -> None:
         check_shapes(self.weights, self.bias)

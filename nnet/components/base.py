@@ -8,8 +8,10 @@ import numpy as np
 
 from nnet.components.config_line import ConfigLine, quoted, single_precision
 from nnet.components.fields import AVERAGE, COUNT, NON_NEGATIVE, Array, Field, InFile, Kind, boolean, real, show
+from nnet.components.scope import Scope
 from nnet.errors import NnetError
 from nnet.io.tokens import Reader, Writer
+from nnet.tensor.expression import Tensor
 
 COMPONENT_TYPES: dict[str, type[Component]] = {}
 
@@ -45,6 +47,10 @@ class Component:
     def required_time_offsets(self) -> tuple[int, ...]:
         """Those without which the output frame does not exist. The others count as zero where they are absent."""
         return self.time_offsets
+
+    def forward(self, scope: Scope) -> Tensor:
+        """The output, with its columns flat or in blocks. The backward pass is derived from this."""
+        raise NotImplementedError
 
     def parameters(self) -> dict[str, Array]:
         """The trainable arrays themselves, by attribute name, in Kaldi's order."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 
 import numpy as np
 
@@ -24,8 +25,11 @@ from nnet.components.fields import (
     show,
     vector,
 )
+from nnet.components.scope import Scope
 from nnet.components.weights import MatrixComponent, check_shapes, half_rank, random_bias, random_weights
 from nnet.errors import NnetError
+from nnet.tensor.expression import Tensor
+from nnet.tensor.windows import Block, Spliced, Window
 
 logger = logging.getLogger(__name__)
 
@@ -71,6 +75,21 @@ class TimeHeightConvolutionComponent(MatrixComponent):
     @property
     def time_offsets(self) -> tuple[int, ...]:
         return tuple(sorted({time for time, _ in self.offsets}))
+
+    def forward(self, scope: Scope) -> Tensor:
+        heights = sorted({height for _, height in self.offsets})
+        spacing = math.gcd(*(height - heights[0] for height in heights)) or 1
+        grid = [(time, height) for time in self.time_offsets for height in range(heights[0], heights[-1] + 1, spacing)]
+        weights = scope.parameter("weights")
+        if len(grid) > len(self.offsets):
+            # Windows are rectangles, so the offsets that are missing from one get zero weights.
+            blocks = weights.reshape(self.num_filters_out, len(self.offsets), -1).transpose(1, 0, 2)
+            filled = blocks.rows(np.array([self.offsets.index(tap) if tap in self.offsets else -1 for tap in grid]))
+            weights = filled.transpose(1, 0, 2).reshape(self.num_filters_out, -1)
+        image = scope.input()
+        source, (time, sequences, _) = scope.window(image.reshape(*image.shape[:2], self.height_in, -1))
+        height = Window(self.height_out, len(grid) // time.taps, heights[0], self.height_subsample_out, spacing)
+        return Spliced([Block(source, (time, sequences, height))]).times(weights) + scope.parameter("bias")
 
     def initialize(self, line: ConfigLine, random: np.random.Generator) -> None:
         self.require(line, "num_filters_in", "num_filters_out", "height_in", "height_out")

@@ -10,7 +10,12 @@ from nnet.components import summaries
 from nnet.components.base import Component, rounded_average
 from nnet.components.config_line import ConfigLine, parse_integer, single_precision
 from nnet.components.fields import DIMENSION, POSITIVE, InFile, average, boolean, counter, integer, real
+from nnet.components.scope import Scope
+from nnet.components.statistics import RunningAverages
 from nnet.errors import NnetError
+from nnet.tensor.expression import Tensor, concatenate
+
+_SMALLEST_MEAN_SQUARE = 2.0**-66
 
 
 class BatchNormComponent(Component):
@@ -33,6 +38,27 @@ class BatchNormComponent(Component):
     @property
     def input_dim(self) -> int:
         return self.dim
+
+    def forward(self, scope: Scope) -> Tensor:
+        x = scope.input(self.block_dim)
+        if not (self.test_mode or scope.mode.batch_norm_test_mode):
+            rows = range(len(x.shape) - 1)
+            mean = x.mean(*rows)
+            variance = (x.square().mean(*rows) - mean.square()).maximum(0)
+            if scope.mode.store_statistics:
+                self._store(RunningAverages(scope, "count", x.size // self.block_dim), mean.detach(), variance.detach())
+        elif self.count:
+            mean, variance = x.constant(self.stats_mean), x.constant(self.stats_var).maximum(0)
+        else:
+            scope.warn("is in test mode but has no statistics, so it takes mean 0 and variance 1. Train it first.")
+            mean, variance = x.constant(0), x.constant(1)
+        return (x - mean) * (self.target_rms / (variance + self.epsilon).sqrt())
+
+    @staticmethod
+    def _store(averages: RunningAverages, mean: Tensor, variance: Tensor) -> None:
+        shift = mean - averages.read("stats_mean", mean.shape[-1:])
+        averages.mix("stats_var", variance + shift.square() * (1 - averages.share), mean.shape[-1:])
+        averages.mix("stats_mean", mean, mean.shape[-1:])
 
     def check(self) -> None:
         self.check_blocks(self.block_dim)
@@ -85,6 +111,12 @@ class NormalizeComponent(Component):
     @property
     def output_dim(self) -> int:
         return self.dim + (self.dim // self.block_dim if self.add_log_stddev else 0)
+
+    def forward(self, scope: Scope) -> Tensor:
+        x = scope.input(self.block_dim)
+        divisor = (x.square().mean(-1) / self.target_rms**2).maximum(_SMALLEST_MEAN_SQUARE).sqrt()
+        y = x * (1 / divisor)
+        return concatenate([y, (divisor * self.target_rms).log()]) if self.add_log_stddev else y
 
     def initialize(self, line: ConfigLine, random: np.random.Generator) -> None:
         if line.has("input-dim"):

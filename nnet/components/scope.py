@@ -46,8 +46,8 @@ class Scope(Protocol):
     def statistic(self, name: str, *shape: int) -> tuple[Tensor, Buffer]:
         """The present value of a stored statistic, and the variable that takes its next one."""
 
-    def random(self, purpose: int = 0) -> Tensor:
-        """A uniform number that is new for each step, node and purpose. Hash it to get more."""
+    def random(self) -> Tensor:
+        """A uniform number that is new for each step and node. Hash it to get more."""
 
     def frame_indexes(self) -> tuple[Array, Array]:
         """t as [frames, 1], and n as [frames or 1, sequences]."""

@@ -10,8 +10,10 @@ import numpy as np
 from nnet.components.base import UpdatableComponent
 from nnet.components.config_line import ConfigLine, parse_integer, parse_real
 from nnet.components.fields import DIMENSION, Allowed, Array
+from nnet.components.scope import Scope
 from nnet.errors import NnetError
 from nnet.io.tokens import read_object
+from nnet.tensor.expression import Tensor
 
 MAX_WEIGHTS = 2**31 - 1
 SAMPLES_HISTORY = Allowed("above 0 and below 1000000", lambda value: 0 < value < 1e6)
@@ -42,6 +44,14 @@ class MatrixComponent(UpdatableComponent, abstract=True):
     @property
     def output_dim(self) -> int:
         return len(self.weights)
+
+    @property
+    def is_preconditioned(self) -> bool:
+        """Whether it trains with natural gradient."""
+        return self.use_natural_gradient and not self.is_gradient
+
+    def forward(self, scope: Scope) -> Tensor:
+        return scope.affine()
 
     def parameters(self) -> dict[str, Array]:
         return {"weights": self.weights, "bias": self.bias} if self.bias.size else {"weights": self.weights}

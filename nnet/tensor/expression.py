@@ -60,6 +60,12 @@ class Tensor:
     def store(self, variable: Buffer, when: str | None = None) -> None:
         self.graph.assign(variable, self.node, when)
 
+    def export(self, name: str) -> Buffer:
+        """A new variable that receives this value on every run."""
+        variable = Buffer(name, self.shape)
+        self.store(variable)
+        return variable
+
     # Elementwise
 
     def _lift(self, value: Value) -> "Tensor":

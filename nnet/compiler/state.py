@@ -1,0 +1,44 @@
+"""The buffers that hold a network's parameters and statistics while programs run."""
+
+import numpy as np
+
+from nnet.backends.base import Backend
+from nnet.errors import NnetError
+from nnet.model.network import Network
+from nnet.tensor.pattern import Shape
+from nnet.tensor.program import Buffer
+
+
+class NetworkState:
+    """Shared by all the programs of one network. Unless it is `trainable`, parameters are constants."""
+
+    def __init__(self, network: Network, trainable: bool = False) -> None:
+        self.network, self._trainable = network, trainable
+        self.seed = Buffer("seed", ())  # an integer below 2^24, from which all of a run's random numbers follow
+        self.warnings: set[str] = set()
+        self._buffers: dict[tuple[str, str], Buffer] = {}
+
+    def parameter(self, component: str, name: str) -> Buffer:
+        if (component, name) not in self._buffers:
+            owner = self.network.components[component]
+            kind = "variable" if self._trainable and name in owner.parameters() else "constant"
+            self._buffers[component, name] = Buffer.holding(f"{component}.{name}", getattr(owner, name), kind)
+        return self._buffers[component, name]
+
+    def statistic(self, component: str, name: str, shape: Shape) -> Buffer:
+        if (component, name) not in self._buffers:
+            stored = np.asarray(getattr(self.network.components[component], name))
+            initial = stored if stored.size else None
+            self._buffers[component, name] = Buffer(f"{component}.{name}", shape, initial=initial)
+        return self._buffers[component, name]
+
+    def save(self, backend: Backend) -> None:
+        """Copy the variables back into the network's components. If any is not finite, the network stays as it was."""
+        values = {key: backend.read(buffer) for key, buffer in self._buffers.items() if buffer.kind == "variable"}
+        for (component, name), value in values.items():
+            if not np.isfinite(value).all():
+                raise NnetError(f"training diverged: '{name}' of component '{component}' is no longer finite")
+        for (component, name), value in values.items():
+            owner = self.network.components[component]
+            saved = value.astype(np.float32)
+            setattr(owner, name, saved if name in owner.parameters() else saved.ravel() if saved.ndim else float(saved))

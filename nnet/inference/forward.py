@@ -1,0 +1,97 @@
+"""The compiled forward pass of a network that maps `input`, and perhaps `ivector`, to `output`."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet.backends.base import Backend
+from nnet.compiler.lowering import lower
+from nnet.compiler.state import NetworkState
+from nnet.compiler.tracing import Request, Trace
+from nnet.components.scope import TEST_MODE
+from nnet.errors import NnetError
+from nnet.model.frame_keys import pack
+from nnet.model.frames import simple_context
+from nnet.model.network import Network
+from nnet.tensor.graph import Graph
+from nnet.tensor.operations import Array
+from nnet.tensor.program import Buffer, Program
+
+_MOST_CACHED_PROGRAMS = 256
+
+
+class InferenceOptions(NamedTuple):
+    """Each is the flag of `nnet-compute` with the same name."""
+
+    frame_subsampling_factor: int = 1
+    frames_per_chunk: int = 50
+    extra_left_context: int = 0
+    extra_right_context: int = 0
+    extra_left_context_initial: int = -1
+    extra_right_context_final: int = -1
+    online_ivector_period: int = 0
+    acoustic_scale: float = 1.0
+    apply_exp: bool = False
+
+
+class Utterance(NamedTuple):
+    """`ivectors` is one vector, or a matrix with a row for every `online_ivector_period` frames."""
+
+    key: str
+    features: Array
+    ivectors: Array | None = None
+
+
+class ChunkShape(NamedTuple):
+    """How many frames a chunk gives, and how many it reads before the first and after the last."""
+
+    outputs: int
+    left: int
+    right: int
+
+    def input_times(self, subsampling: int) -> Array:
+        """Counted from the first output frame."""
+        return np.arange(-self.left, (self.outputs - 1) * subsampling + self.right + 1)
+
+
+class Compiled(NamedTuple):
+    program: Program
+    inputs: dict[str, Buffer]
+    output: Buffer
+
+
+class ForwardPass:
+    """Compiles a program for each shape of chunk and number of chunks. All of them share the parameters."""
+
+    def __init__(self, network: Network, options: InferenceOptions, priors: Array | None = None) -> None:
+        self.network, self.options = network, options
+        self.left_context, self.right_context = simple_context(network)
+        self.output_dim = network.dim("output")
+        if priors is not None and (len(priors) != self.output_dim or not (priors > 0).all()):
+            raise NnetError(f"the priors must be {self.output_dim} positive numbers, one for each output")
+        self._priors, self._state = priors, NetworkState(network)
+        self.compile = lru_cache(_MOST_CACHED_PROGRAMS)(self._compile)
+
+    def run(self, backend: Backend, shape: ChunkShape, features: Array, ivectors: Array | None = None) -> Array:
+        """From [input frames, chunks, dim] to [output frames, chunks, dim], which is valid until the next run."""
+        program, inputs, output = self.compile(shape, features.shape[1], backend.dtype)
+        for name, values in (("input", features), ("ivector", ivectors)):
+            if name in inputs and values is not None:
+                backend.write(inputs[name], values)
+        backend.run(program)
+        return backend.read(output)
+
+    def _compile(self, shape: ChunkShape, chunks: int, dtype: np.dtype[np.floating]) -> Compiled:
+        options, graph = self.options, Graph(dtype)
+        inputs = {"input": pack(shape.input_times(options.frame_subsampling_factor))}
+        if "ivector" in self.network.input_names:
+            inputs["ivector"] = pack([0])
+        outputs = {"output": pack(np.arange(shape.outputs) * options.frame_subsampling_factor)}
+        trace = Trace(graph, self._state, Request(inputs, outputs, chunks), TEST_MODE)
+        output = trace.outputs["output"]
+        if self._priors is not None:
+            output -= output.constant(self._priors).log()
+        output *= options.acoustic_scale
+        variable = (output.exp() if options.apply_exp else output).export("output")
+        return Compiled(lower(graph), trace.inputs, variable)

@@ -1,0 +1,174 @@
+"""Computes whole utterances, with the result that Kaldi's chunk-by-chunk evaluation gives."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet.backends.base import Backend
+from nnet.errors import NnetError
+from nnet.inference.forward import ChunkShape, ForwardPass, Utterance
+from nnet.model.frames import depends_on_chunking
+from nnet.tensor.operations import Array
+
+# Tiles overlap by the network's context. At this many contexts to a tile, about 2% of the work is done twice.
+_CONTEXTS_PER_TILE = 24
+# Utterances are gathered until their chunks can fill about this many batches.
+_BATCHES_PER_GROUP = 8
+# How far past the last online i-vector a chunk may lie, in frames.
+_IVECTOR_MARGIN = 50
+
+
+def compute_utterances(
+    forward: ForwardPass, backend: Backend, utterances: Iterable[Utterance], read_ahead: bool = True
+) -> Iterator[tuple[str, Array]]:
+    """Each utterance's key and output, in order. Without `read_ahead`, each is given before the next is read."""
+    network = forward.network
+    by_chunks = "ivector" in network.input_names or depends_on_chunking(network, "output")
+    compute = _Chunker(forward, backend).compute if by_chunks else _Stream(forward, backend).compute
+    for group in [utterances] if read_ahead else ([utterance] for utterance in utterances):
+        yield from compute(group)
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+class _Method:
+    def __init__(self, forward: ForwardPass, backend: Backend) -> None:
+        self._forward, self._backend = forward, backend
+        self._subsampling = forward.options.frame_subsampling_factor
+        # A chunk or an utterance may start at any multiple of this many input frames.
+        self._period = math.lcm(self._subsampling, forward.network.modulus)
+
+    def _empty_output(self, utterance: Utterance) -> Array:
+        return np.empty((-(-len(utterance.features) // self._subsampling), self._forward.output_dim), np.float32)
+
+
+class _Stream(_Method):
+    """For networks whose result cannot depend on chunking.
+
+    The utterances, each with its edge frames repeated as context, are laid end to end and computed as one long
+    sequence, in tiles of one shape. The outputs that fall between two utterances are dropped.
+    """
+
+    def __init__(self, forward: ForwardPass, backend: Backend) -> None:
+        super().__init__(forward, backend)
+        self._left, self._right = forward.left_context, forward.right_context
+        frames = max(backend.batch_frames, min(_CONTEXTS_PER_TILE * (self._left + self._right), 8192))
+        self._tile_frames = _round_up(frames, self._period)
+
+    def compute(self, utterances: Iterable[Utterance]) -> Iterator[tuple[str, Array]]:
+        subsampling, context = self._subsampling, self._left + self._right
+        # Each has the row of the next tile's output at which it starts, which is negative once it has begun.
+        waiting: deque[tuple[str, Array, int]] = deque()
+        frames = np.zeros((0, self._forward.network.dim("input")), np.float32)  # from the next tile's left context on
+        has_full_tile = False
+        for utterance in utterances:
+            output = self._empty_output(utterance)
+            waiting.append((utterance.key, output, len(frames) // subsampling))
+            span = _round_up((len(output) - 1) * subsampling + 1 + context, self._period)
+            frames = np.concatenate([frames, utterance.features.take(np.arange(span) - self._left, 0, mode="clip")])
+            while len(frames) >= self._tile_frames + context:
+                yield from self._run_tile(self._tile_frames, frames, waiting)
+                frames, has_full_tile = frames[self._tile_frames :], True
+        if waiting:
+            # Running the program at hand once more is cheaper than compiling a shorter one.
+            needed = (waiting[-1][2] + len(waiting[-1][1])) * subsampling
+            size = self._tile_frames if has_full_tile else min(self._tile_frames, _round_up(needed, 8 * self._period))
+            while waiting:
+                yield from self._run_tile(size, frames, waiting)
+                frames = frames[size:]
+
+    def _run_tile(self, size: int, frames: Array, waiting: deque[tuple[str, Array, int]]) -> list[tuple[str, Array]]:
+        shape = ChunkShape(size // self._subsampling, self._left, self._right)
+        features = frames.take(shape.input_times(self._subsampling) + self._left, 0, mode="clip")
+        tile = self._forward.run(self._backend, shape, features[:, None])[:, 0]
+        finished = []
+        for key, output, start in [waiting.popleft() for _ in range(len(waiting))]:
+            first, last = max(start, 0), min(start + len(output), len(tile))
+            if first < last:
+                output[first - start : last - start] = tile[first:last]
+            if start + len(output) <= len(tile):
+                finished.append((key, output))
+            else:
+                waiting.append((key, output, start - len(tile)))
+        return finished
+
+
+class _Chunk(NamedTuple):
+    features: Array
+    ivector: Array | None
+    output: Array  # the rows of the utterance's output to fill
+
+
+class _Chunker(_Method):
+    """Cuts utterances where Kaldi does, and computes chunks of one shape together."""
+
+    def __init__(self, forward: ForwardPass, backend: Backend) -> None:
+        super().__init__(forward, backend)
+        self._is_exact = depends_on_chunking(forward.network, "output")
+
+    def compute(self, utterances: Iterable[Utterance]) -> Iterator[tuple[str, Array]]:
+        outputs: list[tuple[str, Array]] = []
+        chunks: defaultdict[ChunkShape, list[_Chunk]] = defaultdict(list)
+        frames = 0
+        for utterance in utterances:
+            outputs.append((utterance.key, self._empty_output(utterance)))
+            for shape, chunk in self._cut(utterance, outputs[-1][1]):
+                chunks[shape].append(chunk)
+            frames += len(utterance.features)
+            if frames >= _BATCHES_PER_GROUP * self._backend.batch_frames:
+                self._run(chunks)
+                yield from outputs
+                outputs, frames = [], 0
+        self._run(chunks)
+        yield from outputs
+
+    def _cut(self, utterance: Utterance, output: Array) -> Iterator[tuple[ChunkShape, _Chunk]]:
+        forward, options, subsampling = self._forward, self._forward.options, self._subsampling
+        frames = options.frames_per_chunk
+        if not self._is_exact and utterance.ivectors is not None and utterance.ivectors.ndim == 1:
+            # Nothing depends on where the cuts are, and longer chunks repeat less context.
+            frames = 4 * (forward.left_context + forward.right_context + 10)
+        size = _round_up(frames, self._period) // subsampling
+        for start in range(0, len(output), size):
+            rows = output[start : start + size]
+            shape = ChunkShape(size, forward.left_context, forward.right_context)
+            if self._is_exact:
+                left, right = options.extra_left_context, options.extra_right_context
+                if start == 0 and options.extra_left_context_initial >= 0:
+                    left = options.extra_left_context_initial
+                if start + size >= len(output) and options.extra_right_context_final >= 0:
+                    right = options.extra_right_context_final
+                shape = ChunkShape(len(rows), shape.left + left, shape.right + right)
+            features = utterance.features.take(start * subsampling + shape.input_times(subsampling), 0, mode="clip")
+            middle = start * subsampling + (len(rows) - 1) * subsampling // 2
+            yield shape, _Chunk(features, self._ivector(utterance, middle), rows)
+
+    def _ivector(self, utterance: Utterance, frame: int) -> Array | None:
+        ivectors, period = utterance.ivectors, self._forward.options.online_ivector_period
+        if ivectors is None or ivectors.ndim == 1:
+            return ivectors
+        if (frame // period - len(ivectors) + 1) * period > _IVECTOR_MARGIN:
+            raise NnetError(
+                f"utterance '{utterance.key}' has {len(utterance.features)} frames, but its {len(ivectors)} "
+                f"i-vectors cover only {len(ivectors) * period} with --online-ivector-period={period}"
+            )
+        return np.asarray(ivectors[min(frame // period, len(ivectors) - 1)])
+
+    def _run(self, chunks: dict[ChunkShape, list[_Chunk]]) -> None:
+        """Empties `chunks`. Batch sizes are powers of two, so that there are few programs."""
+        while chunks:
+            shape, remaining = chunks.popitem()
+            most = max(1, self._backend.batch_frames // (shape.outputs * self._subsampling))
+            while remaining:
+                count = 1 << (min(most, len(remaining)).bit_length() - 1)
+                batch, remaining = remaining[:count], remaining[count:]
+                features = np.stack([chunk.features for chunk in batch], axis=1)
+                ivectors = [chunk.ivector for chunk in batch if chunk.ivector is not None]
+                result = self._forward.run(self._backend, shape, features, np.array(ivectors) if ivectors else None)
+                for number, chunk in enumerate(batch):
+                    chunk.output[:] = result[: len(chunk.output), number]

@@ -1,0 +1,1 @@
+"""Objectives, natural gradient, the update rule, and the trainer that runs them."""

@@ -1,0 +1,86 @@
+"""A network's objective and accuracy on examples, with no update."""
+
+import logging
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet.backends.base import Backend
+from nnet.compiler.lowering import lower
+from nnet.compiler.state import NetworkState
+from nnet.components.scope import Mode
+from nnet.data.examples import Example
+from nnet.model.network import Network
+from nnet.tensor.expression import Tensor
+from nnet.tensor.graph import Graph
+from nnet.tensor.operations import Array
+from nnet.tensor.program import Buffer, Program
+from nnet.training.minibatch import Layout, LayoutCache
+from nnet.training.objectives import Score, Supervision, is_quadratic
+
+_log = logging.getLogger(__name__)
+
+
+class _Pass(NamedTuple):
+    program: Program
+    supervision: Supervision
+    # By output, for each row: the network's best class, the targets' best class, and the targets' sum.
+    verdicts: dict[str, list[Buffer]]
+
+
+class Evaluator:
+    def __init__(self, network: Network, backend: Backend, mode: Mode, with_accuracy: bool = True) -> None:
+        self._backend, self._mode, self._with_accuracy = backend, mode, with_accuracy
+        self._state = NetworkState(network)
+        self._passes = LayoutCache(network, self._compile)
+        self._minibatches = 0
+        self.objectives: defaultdict[str, Score] = defaultdict(Score)
+        # By output, [2, classes]: the weight of the rows of each class that were right, and of all its rows.
+        self.class_weights: dict[str, Array] = {}
+
+    def add(self, example: Example) -> None:
+        backend = self._backend
+        _, (program, supervision, verdicts) = self._passes.get(example)
+        supervision.write(backend, example)
+        backend.write(self._state.seed, self._minibatches % 2**24)
+        backend.run(program)
+        self._minibatches += 1
+        for name, score in supervision.scores(backend).items():
+            self.objectives[name] = self.objectives[name].plus(score)
+        for name, variables in verdicts.items():
+            guessed, wanted, weights = (backend.read(variable).ravel() for variable in variables)
+            classes = self._state.network.dim(name)
+            counts = [np.bincount(wanted.astype(int), own, classes) for own in (weights * (guessed == wanted), weights)]
+            self.class_weights[name] = self.class_weights.get(name, 0) + np.array(counts)
+
+    def log(self, per_class: bool = False) -> None:
+        """In the form that Kaldi's scripts read."""
+        line = "Overall %s for '%s' is %s per frame, over %g frames."
+        for name, score in self.objectives.items():
+            kind = "objective" if is_quadratic(self._state.network.nodes[name]) else "log-likelihood"
+            _log.info(line, kind, name, f"{score.average:g}", score.weight)
+        for name, (right, weights) in self.class_weights.items():
+            _log.info(line, "accuracy", name, f"{Score(right.sum(), weights.sum()).average:g}", weights.sum())
+            if per_class:
+                shares = np.divide(right, weights, out=np.full(len(right), -1.0), where=weights != 0)
+                _log.info(
+                    line, "per-dim accuracy vector", name, f"[ {' '.join(f'{s:g}' for s in shares)} ]", weights.sum()
+                )
+
+    def _compile(self, layout: Layout, example: Example) -> _Pass:
+        graph = Graph(self._backend.dtype)
+        supervision = Supervision(self._state, layout, example)
+        trace, _ = supervision.trace(graph, self._mode)
+        verdicts = {}
+        for name, output in trace.outputs.items() if self._with_accuracy else ():
+            targets = supervision.targets(name, output)
+            values = {"guessed": _best_column(output), "wanted": _best_column(targets), "weight": targets.sum(-1)}
+            verdicts[name] = [value.export(f"{name}.{part}") for part, value in values.items()]
+        return _Pass(lower(graph), supervision, verdicts)
+
+
+def _best_column(values: Tensor) -> Tensor:
+    """The first of the largest in each row."""
+    countdown = values.constant(np.arange(values.shape[-1])[::-1])
+    return values.shape[-1] - 1 - (values.equals(values.max(-1)) * countdown).max(-1)

@@ -1,0 +1,201 @@
+"""Online natural gradient (Povey, Zhang and Khudanpur, 2015), without forming the preconditioned rows.
+
+An estimator tracks the covariance of the rows of X as a low-rank matrix plus a multiple of the identity, and
+holds a basis W such that X - X WᵀW is X times the smoothed inverse of that covariance, up to scale. Applying
+I - WᵀW to each side of a weight gradient equals applying it to the inputs and the output derivatives. The rows
+of W are orthogonal, with squared norms e, so with H = X Wᵀ the norm needed for rescaling is
+
+    |X - H W|² = |X|² - Σ (2 - e) H².
+"""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet.backends.base import Backend
+from nnet.compiler.tracing import AffineUse
+from nnet.components.weights import MatrixComponent
+from nnet.tensor.expression import Tensor, add_all, concatenate
+from nnet.tensor.operations import Array
+from nnet.tensor.program import Buffer
+from nnet.tensor.windows import Block, Spliced
+
+# Kaldi's constants: floors on the eigenvalues, absolute and relative to the largest; the cap on the forgetting
+# rate; how many first calls all update the estimate; and the passes over the first minibatch.
+_SMALLEST_EIGENVALUE = 1e-10
+_SMALLEST_EIGENVALUE_RATIO = 5e-4
+_FASTEST_FORGETTING = 0.9
+_EAGER_CALLS = 10
+_INITIAL_PASSES = 3
+
+
+class Samples(NamedTuple):
+    """The rows of X: those of all the matrices, each followed by a 1 if `with_ones`."""
+
+    matrices: Sequence[Spliced]
+    with_ones: bool = False
+
+    @classmethod
+    def of_rows(cls, tensors: Sequence[Tensor]) -> "Samples":
+        return cls([Spliced([Block.of_rows(tensor)]) for tensor in tensors])
+
+    @property
+    def rows(self) -> int:
+        return sum(prod(matrix.row_shape) for matrix in self.matrices)
+
+    def squared_norm(self) -> Tensor:
+        return add_all(matrix.squared_norm() for matrix in self.matrices) + self.rows * self.with_ones
+
+    def project(self, basis: Tensor) -> list[Tensor]:
+        """H = X Wᵀ, for each matrix."""
+        if not self.with_ones:
+            return [matrix.times(basis) for matrix in self.matrices]
+        last = basis.shape[1] - 1
+        weights, bias = basis.slice(1, range(last)), basis.slice(1, range(last, last + 1)).reshape(-1)
+        return [matrix.times(weights) + bias for matrix in self.matrices]
+
+    def correlate(self, projections: Sequence[Tensor]) -> Tensor:
+        """J = Hᵀ X."""
+        parts = [add_all(matrix.correlated(own) for matrix, own in zip(self.matrices, projections, strict=True))]
+        if self.with_ones:
+            parts.append(add_all(own.sum(0, 1) for own in projections).reshape(-1, 1))
+        return concatenate(parts)
+
+
+class Estimator:
+    """One side of one component. The covariance is Rᵀ diag(excess) R + floor I, where R has orthonormal rows."""
+
+    def __init__(self, name: str, component: MatrixComponent, dim: int, rank: int, alpha: float) -> None:
+        self._name, self._component, self._dim, self._alpha = name, component, dim, alpha
+        self._rank = rank = min(rank, dim - 1)
+        self._floor, self._excess = _SMALLEST_EIGENVALUE, np.full(rank, _SMALLEST_EIGENVALUE)
+        # Kaldi's starting directions: row r has the columns r, r + rank, ..., and its first is a little larger.
+        directions = (np.arange(dim) % rank == np.arange(rank)[:, None]) + 0.1 * np.eye(rank, dim)
+        self._directions: Array = directions / np.linalg.norm(directions, axis=1, keepdims=True)
+        self._shrinkage = self._compute_shrinkage()
+        initial_values = zip(("basis", "shrinkage"), self._device_values(), strict=True)
+        self._state = [Buffer.holding(f"{name}.{part}", values) for part, values in initial_values]
+        self._statistics = [Buffer(f"{name}.correlation", (rank, dim)), Buffer(f"{name}.squared_norm", ())]
+        self._calls = 0
+
+    def observe(self, samples: Samples) -> tuple[Tensor, Tensor]:
+        """The basis, and the factor that gives the preconditioned rows the norm of the original ones."""
+        squared_norm = samples.squared_norm()
+        graph = squared_norm.graph
+        if self._calls == 0:
+            for _ in range(_INITIAL_PASSES if samples.rows > self._rank else 1):
+                correlation = samples.correlate(samples.project(Tensor.read(graph, self._state[0])))
+                inputs = [correlation.node, squared_norm.node]
+                graph.host(partial(self._refine, samples.rows), inputs, self._state, f"start:{self._name}")
+        basis, shrinkage = (Tensor.read(graph, buffer) for buffer in self._state)
+        projections = samples.project(basis)
+        for value, variable in zip((samples.correlate(projections), squared_norm), self._statistics, strict=True):
+            value.store(variable, f"estimate:{self._name}")
+
+        weights, least = shrinkage.slice(0, range(self._rank)), shrinkage.slice(0, range(self._rank, self._rank + 1))
+        removed = add_all((own.square() * weights).total() for own in projections)
+        # Rounding must not take the difference below what the strongest shrinkage could leave.
+        remaining = (squared_norm - removed).maximum(squared_norm * least.reshape())
+        return basis, (remaining > 0).choose((squared_norm / remaining).sqrt(), 1)
+
+    def flags(self, frozen: bool) -> list[str]:
+        """Those for the next run. A frozen run does not change the estimate."""
+        return [f"start:{self._name}"] * (self._calls == 0) + [f"estimate:{self._name}"] * self._is_due(frozen)
+
+    def finish(self, backend: Backend, count: int, frozen: bool) -> None:
+        """Call after each run, with the number of rows that it observed."""
+        if self._is_due(frozen):
+            values = self._refine(count, *map(backend.read, self._statistics))
+            for variable, value in zip(self._state, values, strict=True):
+                backend.write(variable, value)
+        self._calls += 1
+
+    def _is_due(self, frozen: bool) -> bool:
+        return not frozen and max(self._calls - _EAGER_CALLS, 0) % self._component.update_period == 0
+
+    def _compute_shrinkage(self) -> Array:
+        smoothing = self._floor * (1 + self._alpha) + self._alpha * self._excess.sum() / self._dim
+        return np.asarray(self._excess / (self._excess + smoothing))
+
+    def _device_values(self) -> tuple[Array, Array]:
+        """W; and 2 - e, followed by the least share of a squared norm that can remain."""
+        shrinkage = self._shrinkage
+        return self._directions * np.sqrt(shrinkage)[:, None], np.append(2 - shrinkage, (1 - shrinkage.max()) ** 2)
+
+    def _refine(self, count: int, correlation: Array, squared_norm: Array) -> tuple[Array, Array]:
+        """One step of the power method on the covariance, after mixing in that of `count` new rows."""
+        component = self._component
+        if component.num_minibatches_history:
+            rate = 1 / component.num_minibatches_history
+        else:
+            rate = min(-math.expm1(-count / component.num_samples_history), _FASTEST_FORGETTING)
+        # R times the mixed covariance.
+        images = self._directions * ((1 - rate) * (self._excess + self._floor))[:, None]
+        images += correlation * (rate / count / np.sqrt(self._shrinkage))[:, None]
+        trace = rate / count * float(squared_norm) + (1 - rate) * (self._dim * self._floor + self._excess.sum())
+        gram = images @ images.T
+        if not math.isfinite(trace + gram.trace()):
+            return self._device_values()
+
+        squares, rotation = np.linalg.eigh(gram)  # ascending
+        least_square = (self._floor * (1 - rate)) ** 2
+        eigenvalues = np.sqrt(np.maximum(squares, least_square))[::-1]
+        self._directions = (rotation[:, ::-1] / eigenvalues).T @ images
+        if squares[0] < max(least_square, squares[-1] * 1e-10):
+            # The weakest directions are mostly rounding noise, and no longer orthogonal.
+            self._directions = np.linalg.qr(self._directions.T)[0].T
+        floor = (trace - eigenvalues.sum()) / (self._dim - self._rank)
+        least = max(_SMALLEST_EIGENVALUE, _SMALLEST_EIGENVALUE_RATIO * eigenvalues[0])
+        self._floor, self._excess = max(floor, least), np.maximum(eigenvalues - floor, least)
+        self._shrinkage = self._compute_shrinkage()
+        return self._device_values()
+
+
+class NaturalGradient:
+    """The two estimators of a component. A side of dimension 1 has nothing to precondition."""
+
+    def __init__(self, name: str, component: MatrixComponent) -> None:
+        self._has_bias = "bias" in component.parameters()
+        outputs, inputs = component.weights.shape
+        sides = (
+            ("in", inputs + self._has_bias, component.rank_in, component.alpha_in),
+            ("out", outputs, component.rank_out, component.alpha_out),
+        )
+        self._input, self._output = (
+            Estimator(f"{name}.{side}", component, dim, rank, alpha) if dim > 1 else None
+            for side, dim, rank, alpha in sides
+        )
+
+    def precondition(
+        self, gradients: dict[str, Tensor], uses: Sequence[tuple[AffineUse, Tensor]]
+    ) -> tuple[dict[str, Tensor], Tensor, list[tuple[Estimator, int]]]:
+        """The directions by parameter, the factor that they still lack, and the rows that each estimator saw.
+
+        `uses` pairs each product with its output's gradient. A component that has none, such as a convolution,
+        learns from the rows and then the columns of the gradient itself.
+        """
+        units, columns = gradients["weights"].shape
+        matrix = concatenate([gradient.reshape(units, -1) for gradient in gradients.values()])
+        factor, observed = matrix.constant(1), []
+        if self._input:
+            samples = Samples([use.inputs for use, _ in uses], self._has_bias) if uses else _rows(matrix)
+            basis, own = self._input.observe(samples)
+            matrix, factor = matrix - matrix @ basis.transpose() @ basis, factor * own
+            observed.append((self._input, samples.rows))
+        if self._output:
+            samples = Samples.of_rows([gradient for _, gradient in uses]) if uses else _rows(matrix.transpose())
+            basis, own = self._output.observe(samples)
+            matrix, factor = matrix - basis.transpose() @ (basis @ matrix), factor * own
+            observed.append((self._output, samples.rows))
+        directions = {"weights": matrix.slice(1, range(columns))}
+        if self._has_bias:
+            directions["bias"] = matrix.slice(1, range(columns, columns + 1)).reshape(units)
+        return directions, factor, observed
+
+
+def _rows(matrix: Tensor) -> Samples:
+    return Samples.of_rows([matrix.reshape(1, *matrix.shape)])
