@@ -4,6 +4,9 @@ import logging
 from contextlib import ExitStack, closing
 from typing import Any
 
+import click
+from click.core import ParameterSource
+
 from nnet.cli.program import argument, no_effect, option, program, progress, refused
 from nnet.errors import NnetError
 
@@ -11,6 +14,16 @@ logger = logging.getLogger(__name__)
 
 _WINDOWS = ("povey", "hamming", "hanning", "rectangular", "sine", "blackman")
 _NO_RESAMPLING = "resample with a command in wav.scp, such as 'sox a.wav -r 16000 -t wav - |'"
+_OWN_OPTIONS = {"fbank": ("use-log-fbank", "use-power"), "mfcc": ("num-ceps", "cepstral-lifter")}
+
+
+def _refuse_other_types_options(feature_type: str) -> None:
+    """Kaldi has a program for each type, so an option of the other one means that --feature-type was forgotten."""
+    source = click.get_current_context().get_parameter_source
+    for owner, names in _OWN_OPTIONS.items():
+        for name in names:
+            if owner != feature_type and source(name.replace("-", "_")) != ParameterSource.DEFAULT:
+                raise NnetError(f"--{name} does not apply to --feature-type={feature_type}")
 
 
 @program(
@@ -25,9 +38,9 @@ _NO_RESAMPLING = "resample with a command in wav.scp, such as 'sox a.wav -r 1600
 @option("max-overshoot", 0.5, "Seconds by which a segment may pass the end of its recording.", minimum=0)
 @option("min-duration", 0.0, "Skip shorter utterances, in seconds.")
 @option("channel", -1, "Channel to use, from 0; -1 expects only one.", minimum=-1)
-@option("sample-frequency", 16000.0, "The audio's sample rate, in Hz.", minimum=1)
-@option("frame-length", 25.0, "In milliseconds.", minimum=0)
-@option("frame-shift", 10.0, "In milliseconds.", minimum=0)
+@option("sample-frequency", 16000.0, "The audio's sample rate, in Hz.", minimum=1, maximum=1e9)
+@option("frame-length", 25.0, "In milliseconds.", minimum=0, maximum=1e9)
+@option("frame-shift", 10.0, "In milliseconds.", minimum=0, maximum=1e9)
 @option("snip-edges", True, "Keep only frames that lie wholly inside the audio; otherwise mirror its ends.")
 @option("dither", 1.0, "Standard deviation of added noise, in steps of a 16-bit sample. It is the same on each run.")
 @option("remove-dc-offset", True, "Subtract each frame's mean.")
@@ -38,22 +51,24 @@ _NO_RESAMPLING = "resample with a command in wav.scp, such as 'sox a.wav -r 1600
 @option("num-mel-bins", 23, "Number of triangular filters.", minimum=3)
 @option("low-freq", 20.0, "Lower edge of the filters, in Hz.", minimum=0)
 @option("high-freq", 0.0, "Upper edge of the filters, in Hz; if not positive, relative to the Nyquist frequency.")
+@option("vtln-warp", 1.0, "Factor by which vocal tract length normalisation warps frequencies.", minimum=0.01)
+@option("vtln-low", 100.0, "Where the warp starts, in Hz.")
+@option("vtln-high", -500.0, "Where the warp ends, in Hz; if negative, relative to the Nyquist frequency.")
 @option("use-energy", None, "fbank: add log energy (default false). mfcc: put it for C0 (default true).", type=bool)
 @option("energy-floor", 0.0, "Lowest energy; useful with --dither=0.")
 @option("raw-energy", True, "Measure energy before pre-emphasis and windowing.")
 @option("htk-compat", False, "Put energy or C0 last, and scale C0 by the root of 2.")
-@option("use-log-fbank", None, "fbank only: take the logarithm (default true).", type=bool)
-@option("use-power", None, "fbank only: filter the power, not the magnitude (default true).", type=bool)
-@option("num-ceps", None, "mfcc only: number of coefficients, with C0 (default 13).", type=int, minimum=1)
-@option("cepstral-lifter", None, "mfcc only: scaling of the coefficients, 0 for none (default 22).", type=float)
+@option("use-log-fbank", True, "fbank only: take the logarithm.")
+@option("use-power", True, "fbank only: filter the power, not the magnitude.")
+@option("num-ceps", 13, "mfcc only: number of coefficients, with C0.", minimum=1)
+@option("cepstral-lifter", 22.0, "mfcc only: scaling of the coefficients; 0 for none.")
 @option("subtract-mean", False, "Subtract each utterance's mean.")
 @refused("allow-downsample", False, _NO_RESAMPLING)
 @refused("allow-upsample", False, _NO_RESAMPLING)
 @refused("output-format", "kaldi")
-@refused("vtln-warp", 1.0)
 @refused("vtln-map", "")
 @refused("utt2spk", "")
-@no_effect("debug-mel", "max-feature-vectors", "vtln-low", "vtln-high")
+@no_effect("debug-mel", "max-feature-vectors")
 @argument("wav-rspecifier")
 @argument("feats-wspecifier")
 def command(
@@ -79,6 +94,7 @@ def command(
     from nnet.io.codecs import REAL, STORED_MATRIX
     from nnet.io.tables import TableWriter, read_table
 
+    _refuse_other_types_options(options["feature_type"])
     extractor = FeatureExtractor(FeatureOptions(**options))
     if segments:
         utterances = read_segments(wav_rspecifier, segments, min_segment_length, max_overshoot)

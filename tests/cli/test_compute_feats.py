@@ -72,9 +72,9 @@ COMMON_OPTIONS = [
     "--use-energy=false --htk-compat=true --high-freq=4000",
     "--preemphasis-coefficient=0 --remove-dc-offset=false --window-type=hamming",
     "--window-type=blackman --blackman-coeff=0.4 --min-duration=0.1",
-    "--window-type=hanning",
-    "--window-type=sine",
-    "--window-type=rectangular",
+    "--window-type=hanning --vtln-warp=0.9 --vtln-low=200 --vtln-high=-700",
+    "--window-type=sine --htk-compat=true",
+    "--window-type=rectangular --frame-length=25.1 --frame-shift=10.1 --snip-edges=false",
 ]
 
 
@@ -164,12 +164,17 @@ def test_chooses_a_channel(option, channel, capfd):
     assert ("has 2 channels" in capfd.readouterr().err) == (option == -1)
 
 
+def test_segments_cut_at_the_right_samples():
+    Path("segments").write_text("a long 0.5 -1\n")
+    soundfile.write("half.wav", speech_like(16000)[8000:], 16000)
+    expected = compute_one("half.wav", "--dither=0")
+    np.testing.assert_array_equal(compute("--dither=0", "--segments=segments")["a"], expected)
+
+
 def test_segments_with_a_bom_crlf_and_blank_lines():
-    Path("segments").write_bytes(b"\xef\xbb\xbfa long 0 0.5\r\n\r\nb\tlong 0.5 -1\r\n")
-    features, whole = compute("--dither=0", "--segments=segments"), compute("--dither=0")["long"]
-    assert list(features) == ["a", "b"]
-    np.testing.assert_array_equal(features["a"], whole[:48])
-    np.testing.assert_array_equal(features["b"], whole[50:])
+    Path("clean").write_text("a long 0 0.5\nb long 0.5 -1\n")
+    Path("untidy").write_bytes(b"\xef\xbb\xbfa long 0 0.5\r\n\r\nb\tlong 0.5 -1\r\n")
+    np.testing.assert_equal(compute("--segments=untidy"), compute("--segments=clean"))
 
 
 def test_permissive_tables_skip_unreadable_audio():
@@ -186,15 +191,16 @@ def test_permissive_tables_skip_unreadable_audio():
         ("--channel=1", "there is no channel 1"),
         ("--num-ceps=13", "--num-ceps does not apply to --feature-type=fbank"),
         ("--feature-type=mfcc --use-power=true", "--use-power does not apply"),
-        ("--feature-type=mfcc --num-ceps=24", "num-ceps cannot be larger"),
+        ("--feature-type=mfcc --num-ceps=24", "--num-ceps=24 is more than"),
         ("--num-mel-bins=300", "too large"),
         ("--num-mel-bins=2000000000", "too many"),
         ("--high-freq=9000", "high-freq 9000"),
         ("--frame-shift=0.01", "400 and 0 samples"),
-        ("--frame-length=1e30", "at most"),
+        ("--frame-length=1e6", "from 2 to"),
         ("--frame-length=25.07 --round-to-power-of-two=false", "even number"),
         ("--min-duration=5", "no utterance"),
-        ("--vtln-warp=1.1", "not supported"),
+        ("--vtln-warp=1.1 --vtln-low=10", "vtln-low 10"),
+        ("--vtln-map=ark:warps", "not supported"),
         ("--allow-downsample", "resample"),
     ],
 )
