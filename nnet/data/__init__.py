@@ -1,1 +1,1 @@
-"""Training examples and features."""
+"""Training examples (egs): their format, and making, shuffling and merging them."""

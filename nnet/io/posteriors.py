@@ -87,7 +87,9 @@ def encode_pairs(posterior: Posterior) -> bytes:
     is_pair = _pair_cells(posterior.row_starts)
     bits = np.empty(len(is_pair), np.int32)
     bits[~is_pair] = posterior.counts
-    bits[is_pair] = np.column_stack([posterior.indices, np.asarray(posterior.values, np.float32).view(np.int32)]).ravel()
+    bits[is_pair] = np.column_stack(
+        [posterior.indices, np.asarray(posterior.values, np.float32).view(np.int32)]
+    ).ravel()
     return to_cells(bits)
 
 

@@ -1,0 +1,128 @@
+"""Training examples, and their text and binary forms."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnet.data.indexes import (
+    MOST_ROWS,
+    Indexes,
+    encode_indexes,
+    format_indexes,
+    parse_indexes,
+    read_binary_indexes,
+)
+from nnet.data.sparse import SparseMatrix, decode_rows, encode_rows, format_sparse, parse_sparse
+from nnet.errors import NnetError, located
+from nnet.io import text
+from nnet.io.codecs import Codec
+from nnet.io.compressed import CompressedMatrix
+from nnet.io.tokens import Reader, Writer
+
+__all__ = ["EXAMPLE", "CompressedMatrix", "Example", "ExampleIo", "Features", "SparseMatrix"]
+
+Features = NDArray[np.float32] | CompressedMatrix | SparseMatrix
+
+END_OF_IO = b"</NnetIo>"  # Valid sparse rows cannot hold this, since they have a size byte every few bytes.
+
+
+@dataclass(frozen=True, eq=False)
+class ExampleIo:
+    """The values of one input node, or the targets of one output node."""
+
+    name: str
+    indexes: Indexes  # [rows, 3] of (n, t, x); may be read-only, and shared with other examples
+    features: Features  # [rows, dimension]
+
+    def dense(self) -> NDArray[np.float32]:
+        return self.features if isinstance(self.features, np.ndarray) else self.features.dense()
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """One chunk of an utterance, or a minibatch of chunks told apart by n."""
+
+    io: list[ExampleIo]
+
+
+def read_example(reader: Reader) -> Example:
+    if reader.peek_word() == b"<Nnet3ChainEg>":
+        raise reader.error("this is a chain example, and an ordinary one is needed")
+    reader.expect("<Nnet3Eg>")
+    reader.expect("<NumIo>")
+    io = [read_io(reader) for _ in range(reader.count())]
+    if not io or len({part.name for part in io}) < len(io):
+        raise reader.error("an example needs at least one input or output, and each name at most once")
+    reader.expect("</Nnet3Eg>")
+    return Example(io)
+
+
+def read_io(reader: Reader) -> ExampleIo:
+    reader.expect("<NnetIo>")
+    name = reader.token()
+    with located(f"'{name}'"):
+        reader.expect("<I1V>")
+        rows = reader.integer()
+        if not 0 < rows <= MOST_ROWS:
+            raise reader.error(f"the number of rows, {rows}, is not between 1 and {MOST_ROWS}")
+        if reader.binary:
+            indexes, features = read_binary_indexes(reader, rows), _read_binary_features(reader)
+        else:
+            indexes, features = reader.parsed(_parse_text_io, reader.until(END_OF_IO), rows)
+        if len(features) != rows:
+            raise reader.error(f"there are {rows} indexes for {len(features)} rows")
+    return ExampleIo(name, indexes, features)
+
+
+def _read_binary_features(reader: Reader) -> Features:
+    if reader.skip(b"SM "):
+        rows = reader.count()
+        return reader.parsed(decode_rows, reader.until(END_OF_IO), rows)
+    matrix = reader.stored_matrix()
+    reader.expect(END_OF_IO.decode())
+    if matrix.shape[1] == 0:
+        raise reader.error("a matrix has no columns")
+    return matrix
+
+
+def _parse_text_io(body: bytes, rows: int) -> tuple[Indexes, Features]:
+    indexes, rest = parse_indexes(body, rows)
+    if rest.startswith(b"rows="):
+        return indexes, parse_sparse(rest)
+    rest = rest.rstrip()
+    if not (rest.startswith(b"[") and rest.endswith(b"]")):
+        raise NnetError(f"expected a matrix in brackets, found {text.describe(rest)}")
+    return indexes, text.parse_matrix(rest[1:-1], np.float32)
+
+
+def write_example(writer: Writer, example: Example, feature_ends: list[int] | None = None) -> None:
+    """`feature_ends` collects the writer's offset after the features of each input or output."""
+    writer.token("<Nnet3Eg>")
+    writer.token("<NumIo>")
+    writer.integer(len(example.io))
+    for part in example.io:
+        writer.token("<NnetIo>")
+        writer.token(part.name)
+        writer.token("<I1V>")
+        writer.integer(len(part.indexes))
+        writer.raw(encode_indexes(part.indexes) if writer.binary else format_indexes(part.indexes))
+        _write_features(writer, part.features)
+        if feature_ends is not None:
+            feature_ends.append(writer.offset)
+        writer.raw(END_OF_IO + b" ")
+    writer.token("</Nnet3Eg>")
+
+
+def _write_features(writer: Writer, features: Features) -> None:
+    if not isinstance(features, SparseMatrix):
+        writer.matrix(features)
+    elif writer.binary:
+        writer.token("SM")
+        writer.integer(len(features))
+        writer.raw(encode_rows(features))
+    else:
+        writer.raw(format_sparse(features))
+
+
+EXAMPLE: Codec[Example] = Codec(read_example, write_example)

@@ -1,0 +1,192 @@
+"""Cutting utterances and their labels into examples."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnet.data.chunking import Chunk, Splitter
+from nnet.data.examples import Example, ExampleIo
+from nnet.data.indexes import time_indexes
+from nnet.data.records import Layout, Record, pack
+from nnet.data.shuffling import seeded
+from nnet.data.sparse import SparseMatrix, encode_rows
+from nnet.errors import NnetError, located
+from nnet.io.compressed import CompressedMatrix, compress_stack
+from nnet.io.posteriors import Posterior
+from nnet.io.tables import RandomAccessTable
+
+logger = logging.getLogger(__name__)
+
+Matrix = NDArray[np.float32]
+
+_VALUES_AT_ONCE = 1 << 20  # Context repeats each frame many times, so a long utterance is cut a part at a time.
+
+
+@dataclass(frozen=True)
+class ExtractionOptions:
+    """The options of nnet-get-egs, under the same names. An empty `num_frames` means whole utterances."""
+
+    num_pdfs: int
+    num_frames: Sequence[int] = (1,)
+    num_frames_overlap: int = 0
+    frame_subsampling_factor: int = 1
+    left_context: int = 0
+    right_context: int = 0
+    left_context_initial: int = -1
+    right_context_final: int = -1
+    compress: bool = True
+    online_ivector_period: int = 1
+    length_tolerance: int = 100
+    targets_length_tolerance: int = 2
+    srand: int = 0
+
+
+class _Skipped(Exception):
+    """Why an utterance gives no examples. Some always do, for instance those that failed to align."""
+
+
+class Extractor:
+    def __init__(
+        self,
+        options: ExtractionOptions,
+        posteriors: RandomAccessTable[Posterior],
+        ivectors: RandomAccessTable[Matrix] | None = None,
+    ) -> None:
+        self._options = options
+        self._posteriors = posteriors
+        self._ivectors = ivectors
+        self._generator = seeded(options.srand)
+        self._splitter = Splitter(
+            options.num_frames, options.num_frames_overlap, options.frame_subsampling_factor, self._generator
+        )
+        self._layouts: dict[tuple[object, ...], Layout] = {}
+        self._chunk_sizes: Counter[int] = Counter()
+        self._utterances = self._frames = self._skipped = 0
+
+    def examples(self, utterance: str, features: Matrix | CompressedMatrix) -> Iterator[tuple[str, Record]]:
+        """An utterance's examples, keyed by its name and their first frames."""
+        try:
+            posterior = self._find_posterior(utterance, len(features))
+            ivectors = self._find_ivectors(utterance, len(features))
+            chunks = self._splitter.chunks(len(features))
+            if not chunks:
+                raise _Skipped(f"it is too short, at {len(features)} frames")
+        except _Skipped as reason:
+            logger.warning("Skipping utterance %s: %s", utterance, reason)
+            self._skipped += 1
+            return
+        self._utterances += 1
+        self._frames += len(features)
+        self._chunk_sizes.update(chunk.frames for chunk in chunks)
+        with located(f"utterance '{utterance}'"):
+            for what, values in (("features", features), ("i-vectors", ivectors), ("weights", posterior.values)):
+                if isinstance(values, np.ndarray) and not np.isfinite(values).all():
+                    raise NnetError(f"the {what} hold NaN or infinity")
+            labels = SparseMatrix.of(posterior, self._options.num_pdfs)
+            records = self._cut(chunks, features, ivectors, labels)
+            for chunk, record in zip(chunks, records, strict=True):
+                yield f"{utterance}-{chunk.first}", record
+
+    def report(self) -> None:
+        """Log what was done. Having made nothing is an error."""
+        if not self._chunk_sizes:
+            raise NnetError(f"no example was made: {self._skipped} utterances were read, and none could be used")
+        covered = sum(size * count for size, count in self._chunk_sizes.items())
+        sizes = ", ".join(f"{count} of {size} frames" for size, count in sorted(self._chunk_sizes.items()))
+        logger.info(
+            "Split %d utterances of %d frames in all into %d chunks (%s), %.4g%% of the input's length",
+            *(self._utterances, self._frames, self._chunk_sizes.total(), sizes, 100 * covered / self._frames),
+        )
+        if self._skipped:
+            logger.warning("Skipped %d of %d utterances", self._skipped, self._skipped + self._utterances)
+
+    def _find_posterior(self, utterance: str, length: int) -> Posterior:
+        posterior = self._posteriors.get(utterance)
+        if posterior is None:
+            raise _Skipped("it has no labels")
+        expected = -(-length // self._options.frame_subsampling_factor)
+        if abs(len(posterior) - expected) > self._options.targets_length_tolerance:
+            raise _Skipped(f"its {length} frames need {expected} labels, and it has {len(posterior)}")
+        return posterior
+
+    def _find_ivectors(self, utterance: str, length: int) -> Matrix | None:
+        if self._ivectors is None:
+            return None
+        ivectors = self._ivectors.get(utterance)
+        if ivectors is None or ivectors.size == 0:
+            raise _Skipped("it has no i-vectors")
+        spanned = len(ivectors) * self._options.online_ivector_period
+        if abs(length - spanned) > self._options.length_tolerance:
+            raise _Skipped(f"it has {length} frames, and its i-vectors span {spanned}")
+        return ivectors
+
+    def _cut(
+        self, chunks: list[Chunk], features: Matrix | CompressedMatrix, ivectors: Matrix | None, labels: SparseMatrix
+    ) -> Iterator[Record]:
+        """Neighbouring chunks of one size and context are cut together."""
+        options = self._options
+        step = options.frame_subsampling_factor
+        # An output frame's weight is shared among the chunks that hold it.
+        edges = np.array([(chunk.first // step, (chunk.first + chunk.frames) // step) for chunk in chunks])
+        opened, closed = (np.bincount(side, minlength=max(edges.max(), len(labels)) + 1) for side in edges.T)
+        holders = np.cumsum(opened - closed)[: len(labels)]
+        labels = labels.scaled(1.0 / np.maximum(holders, 1)).canonical()
+
+        lefts, rights = [options.left_context] * len(chunks), [options.right_context] * len(chunks)
+        if options.left_context_initial >= 0:
+            lefts[0] = options.left_context_initial
+        if options.right_context_final >= 0:
+            rights[-1] = options.right_context_final
+        shapes = zip(lefts, (chunk.frames for chunk in chunks), rights, strict=True)
+        all_firsts = np.array([chunk.first for chunk in chunks])
+        done = 0
+        for (left, frames, right), run in groupby(shapes):
+            stop = done + sum(1 for _ in run)
+            at_once = 1 + _VALUES_AT_ONCE // ((left + frames + right) * max(1, features.shape[1]))
+            for start in range(done, stop, at_once):
+                firsts = all_firsts[start : min(stop, start + at_once)]
+                inputs = {"input": (-left, self._take(features, firsts[:, None] + np.arange(-left, frames + right)))}
+                if ivectors is not None:
+                    # Kaldi draws the frame from a span as long as the utterance, starting at the chunk's input.
+                    drawn = firsts - left + [self._generator.randrange(len(features)) for _ in firsts]
+                    inputs["ivector"] = 0, self._take(ivectors, drawn[:, None] // options.online_ivector_period)
+                yield from self._records(inputs, labels, firsts[:, None] // step + np.arange(frames // step))
+            done = stop
+
+    def _take(
+        self, matrix: Matrix | CompressedMatrix, rows: NDArray[np.int64]
+    ) -> Sequence[Matrix] | Sequence[CompressedMatrix]:
+        """A matrix for each row of `rows`. The first and last frames stand in for those beyond them."""
+        rows = np.minimum(np.maximum(rows, 0), len(matrix) - 1)
+        if isinstance(matrix, CompressedMatrix):
+            return matrix.take_rows(rows)
+        return compress_stack(matrix[rows]) if self._options.compress else list(matrix[rows])
+
+    def _records(
+        self,
+        inputs: dict[str, tuple[int, Sequence[Matrix] | Sequence[CompressedMatrix]]],
+        labels: SparseMatrix,
+        label_rows: NDArray[np.int64],
+    ) -> Iterator[Record]:
+        """`inputs` gives each name its first t and a matrix a chunk; `label_rows` is [chunks, output frames]."""
+        outputs = label_rows.shape[1]
+        first = [(name, time, matrices[0]) for name, (time, matrices) in inputs.items()]
+        key = outputs, *((time, matrix.shape, getattr(matrix, "token", "FM")) for _, time, matrix in first)
+        if key not in self._layouts:
+            io = [ExampleIo(name, time_indexes(time, len(matrix)), matrix) for name, time, matrix in first]
+            times = time_indexes(0, outputs, self._options.frame_subsampling_factor)
+            self._layouts[key], _ = pack(Example([*io, ExampleIo("output", times, labels.take_rows(label_rows[0]))]))
+        layout = self._layouts[key]
+        taken = labels.take_rows(label_rows.ravel())
+        encoded = encode_rows(taken)
+        payloads = [
+            [matrix.payload if isinstance(matrix, CompressedMatrix) else matrix.tobytes() for matrix in matrices]
+            for _, matrices in inputs.values()
+        ]
+        payloads.append([encoded[start:stop] for start, stop in pairwise(taken.row_offsets()[::outputs].tolist())])
+        return ((layout, parts) for parts in zip(*payloads, strict=True))

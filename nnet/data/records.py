@@ -1,0 +1,165 @@
+"""Examples left in their binary form, for programs that handle very many small ones.
+
+The examples of a table differ in their numbers and in little else. A `Layout` is the bytes that they share, learnt
+from the first one parsed in full. A later example that repeats those bytes is only cut into its payloads.
+"""
+
+import io
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnet.data.examples import END_OF_IO, Example, ExampleIo, Features, read_example, write_example
+from nnet.data.indexes import Indexes
+from nnet.data.sparse import SparseMatrix, decode_rows, row_mark
+from nnet.io.codecs import Codec
+from nnet.io.compressed import CompressedMatrix, decompress
+from nnet.io.tokens import Reader, Writer
+
+_KEY_BYTES = 48  # Reaches past the first name, to its number of rows and its first t.
+_MOST_KEYS = 512
+_MOST_LAYOUTS_A_KEY = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """What the examples of a layout share in one input or output."""
+
+    name: str
+    indexes: Indexes
+    token: str  # FM, CM, CM2, CM3 or SM
+    shape: tuple[int, int]
+
+    def features(self, payload: bytes) -> Features:
+        if self.token == "SM":
+            return self.sparse([payload])
+        return self.dense([payload]) if self.token == "FM" else CompressedMatrix(self.token, self.shape, payload)
+
+    def sparse(self, payloads: Sequence[bytes]) -> SparseMatrix:
+        """The rows of all the payloads of an SM field."""
+        return decode_rows(b"".join(payloads), len(payloads) * self.shape[0])
+
+    def dense(self, payloads: Sequence[bytes]) -> NDArray[np.float32]:
+        """The rows of all the payloads."""
+        if self.token == "SM":
+            return self.sparse(payloads).dense()
+        if self.token == "FM":
+            return np.frombuffer(bytearray().join(payloads), np.float32).reshape(-1, self.shape[1])
+        return decompress(self.token, self.shape, b"".join(payloads))
+
+
+class Layout:
+    """An example's binary form with the payloads left out: `leads[0] payload leads[1] payload ... tail`."""
+
+    def __init__(self, fields: list[Field], leads: list[bytes], sizes: list[int], tail: bytes) -> None:
+        self.fields = fields
+        self.template = b"%b".join(piece.replace(b"%", b"%%") for piece in [*leads, tail])
+        # Equal for examples that can share a minibatch, however their features are stored.
+        self.structure = b"".join(
+            ascii((field.name, field.shape)).encode() + field.indexes.tobytes() for field in fields
+        )
+        self.rows = max(field.shape[0] for field in fields)
+        self._tail = tail
+        self._steps = [
+            (lead, len(lead), *_shape_inside(field), None if field.token == "SM" else size)
+            for field, lead, size in zip(fields, leads, sizes, strict=True)
+        ]
+        # Sparse rows vary in length, so allow for them to be longer than this example's.
+        spare = sum(size for field, size in zip(fields, sizes, strict=True) if field.token == "SM")
+        self._reach = len(self.template) + sum(sizes) + spare
+
+    def cut(self, reader: Reader) -> tuple[bytes, ...] | None:
+        """Read the next example's payloads if it has this layout."""
+        if len(reader.buffer) - reader.position < self._reach:
+            reader.fill(self._reach)
+        buffer, position = reader.buffer, reader.position
+        payloads = []
+        for lead, lead_size, shape, shape_offset, size in self._steps:
+            start = position + lead_size
+            if not (buffer.startswith(lead, position) and buffer.startswith(shape, start + shape_offset)):
+                return None
+            position = buffer.find(END_OF_IO, start) if size is None else start + size
+            if position < 0:
+                return None
+            payloads.append(buffer[start:position])
+        if not buffer.startswith(self._tail, position):
+            return None
+        reader.position = position + len(self._tail)
+        return tuple(payloads)
+
+
+# A layout, and a payload for each of its fields. A plain tuple, because making one is a tenth of reading an example.
+Record = tuple[Layout, tuple[bytes, ...]]
+
+
+def pack(example: Example) -> Record:
+    stream = io.BytesIO()
+    ends: list[int] = []
+    write_example(Writer(stream, binary=True), example, ends)
+    data = stream.getvalue()
+    fields, sizes = [], []
+    for part in example.io:
+        token, size = _storage(part.features)
+        fields.append(Field(part.name, part.indexes, token, (len(part.features), part.features.shape[1])))
+        sizes.append(size)
+    cuts = [cut for end, size in zip(ends, sizes, strict=True) for cut in (end - size, end)]
+    *pieces, tail = [data[start:stop] for start, stop in pairwise([0, *cuts, len(data)])]
+    return Layout(fields, pieces[::2], sizes, tail), tuple(pieces[1::2])
+
+
+def unpack(record: Record) -> Example:
+    layout, payloads = record
+    parts = zip(layout.fields, payloads, strict=True)
+    return Example([ExampleIo(field.name, field.indexes, field.features(payload)) for field, payload in parts])
+
+
+def record_codec() -> Codec[Record]:
+    """A table codec with the same bytes as EXAMPLE. Sparse rows are checked when they are decoded, not when read."""
+    layouts: dict[bytes, list[Layout]] = {}
+
+    def read(reader: Reader) -> Record:
+        candidates = layouts.get(reader.peek(_KEY_BYTES), ()) if reader.binary else ()
+        for layout in candidates:
+            if payloads := layout.cut(reader):
+                return layout, payloads
+        layout, payloads = pack(read_example(reader))
+        return remember(layout, payloads), payloads
+
+    def remember(layout: Layout, payloads: tuple[bytes, ...]) -> Layout:
+        if len(layouts) >= _MOST_KEYS:
+            layouts.clear()
+        known = layouts.setdefault((layout.template % payloads)[:_KEY_BYTES], [])
+        for other in known:
+            if (other.template, other.structure) == (layout.template, layout.structure):
+                return other
+        known[:] = [layout, *known[: _MOST_LAYOUTS_A_KEY - 1]]
+        return layout
+
+    return Codec(read, _write_record)
+
+
+def _write_record(writer: Writer, record: Record) -> None:
+    if writer.binary:
+        writer.raw(record[0].template % record[1])
+    else:
+        write_example(writer, unpack(record))
+
+
+def _storage(features: Features) -> tuple[str, int]:
+    """The token of the binary form, and the size of its payload."""
+    if isinstance(features, SparseMatrix):
+        return "SM", int(features.row_offsets()[-1])
+    if isinstance(features, CompressedMatrix):
+        return features.token, len(features.payload)
+    return "FM", 4 * features.size
+
+
+def _shape_inside(field: Field) -> tuple[bytes, int]:
+    """The part of the shape that is stored in the payload rather than before it, and its offset there."""
+    if field.token == "SM":
+        return row_mark(field.shape[1]), 0
+    return (b"", 0) if field.token == "FM" else (struct.pack("<ii", *field.shape), 8)
