@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 # Ruff finds *.py by itself; these are the Python scripts without that ending.
-SCRIPTS = $(shell grep -l '^..usr/bin/env python' $$(find bin tools -maxdepth 1 -type f))
+SCRIPTS = $(shell grep -l '^../usr/bin/env python' $$(find bin tools -maxdepth 1 -type f))
 
 .PHONY: help demo test lint kaldi benchmark gpu-check
 # Targets share one environment, which two installers must not change at once.
@@ -17,7 +17,7 @@ help:
 	@echo "make gpu-check  test and time the CUDA backend on a real GPU; installs nothing"
 
 demo: .venv/installed-feats
-	PATH="$$PWD/$(BIN):$$PATH" egs/digits/run.sh
+	VIRTUAL_ENV="$$PWD/.venv" egs/digits/run.sh
 
 test: .venv/installed-test
 	$(BIN)/python -m pytest -n 2 $(ARGS)

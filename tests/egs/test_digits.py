@@ -1,5 +1,6 @@
 import runpy
 import subprocess
+import sys
 
 import pytest
 
@@ -12,7 +13,8 @@ RECIPE = ROOT / "egs" / "digits"
 def recipe(tmp_path, checkout_environment):
     def run(*arguments):
         command = [RECIPE / "run.sh", *arguments]
-        return subprocess.run(command, cwd=tmp_path, env=checkout_environment(), capture_output=True, text=True)
+        environment = {**checkout_environment(), "VIRTUAL_ENV": sys.prefix}
+        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     return run
 
