@@ -18,16 +18,28 @@ def digest(*texts: str) -> str:
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """`key` is a `digest` of all that the result depends on: source, target and compiler version."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nnet")
-    path = folder / key
+    code = look_up(key)
+    if code is None:
+        code = build()
+        store(key, code)
+    return code
+
+
+def look_up(key: str) -> bytes | None:
     with suppress(OSError):
-        stored = path.read_bytes()
+        stored = (_folder() / key).read_bytes()
         checksum, code = stored[:_CHECKSUM_BYTES], stored[_CHECKSUM_BYTES:]
         if hashlib.sha256(code).digest() == checksum:
             return code
-    code = build()
+    return None
+
+
+def store(key: str, code: bytes) -> None:
     with suppress(OSError, NnetError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open_output(str(path.absolute())) as stream:
+        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open_output(str((_folder() / key).absolute())) as stream:
             stream.write(hashlib.sha256(code).digest() + code)
-    return code
+
+
+def _folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nnet")
