@@ -53,7 +53,7 @@ class Backend(ABC):
         if program.arena_size > self._arena_size:
             # Linked programs hold addresses in the old arena.
             self._executables.clear()
-            self._arena = None
+            self._arena, self._arena_size = None, -1
             self._arena, self._arena_size = self._allocate(program.arena_size), program.arena_size
         if program not in self._executables:
             self._executables[program] = self._link(program)
