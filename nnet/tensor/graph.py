@@ -124,7 +124,7 @@ class Graph:
         return self.node("view", (source,), view.dims, view)
 
     def region(self, source: Node, region: Region) -> Node:
-        return source if tuple(map(len, region)) == source.shape else self.view(source, View.of_region(region))
+        return source if region == tuple(map(range, source.shape)) else self.view(source, View.of_region(region))
 
     def contiguous(self, source: Node) -> Node:
         return self.node("copy", (source,), source.shape) if source.operation == "view" else source
