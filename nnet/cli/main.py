@@ -76,6 +76,8 @@ def main() -> NoReturn:
     os.putenv("OPENBLAS_NUM_THREADS", "1")
     # Imports and tables of examples make many objects and no cycles, which the default would scan again and again.
     gc.set_threshold(100_000)
+    # Freeing a large block makes glibc keep smaller ones, instead of mapping fresh pages for each NumPy temporary.
+    bytes(8 << 20)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _unwind)

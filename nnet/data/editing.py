@@ -2,18 +2,29 @@
 
 import logging
 import random
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nnet.data.examples import Example, ExampleIo
-from nnet.data.records import Layout, Record, pack, unpack
-from nnet.data.sparse import SparseMatrix
+from nnet.data.records import Field, Layout, Record, pack, payload_of, unpack
+from nnet.data.sparse import SparseMatrix, encode_blocks
 from nnet.errors import NnetError
 
 logger = logging.getLogger(__name__)
 
 _MOST_LAYOUTS = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Trim:
+    """How to trim the records of one layout."""
+
+    layout: Layout  # of the result
+    kept: list[NDArray[np.int64] | None]  # the rows of each field; None for all
 
 
 class Trimmer:
@@ -26,22 +37,32 @@ class Trimmer:
         self._contexts = {"left": left_context, "right": right_context}
         self._generator = generator
         self._warned: set[str] = set()
+        self._trims: dict[Layout, list[Trim]] = {}
 
-    def trim(self, example: Example) -> Example | None:
+    def choose(self, record: Record) -> Trim | None:
         """None if the example does not have the frame."""
+        if record[0] not in self._trims:
+            if len(self._trims) >= _MOST_LAYOUTS:
+                self._trims.clear()
+            self._trims[record[0]] = self._possible_trims(unpack(record))
+        trims = self._trims[record[0]]
+        return self._generator.choice(trims) if trims else None
+
+    def _possible_trims(self, example: Example) -> list[Trim]:
         if any(part.indexes[:, 0].any() for part in example.io):
             raise NnetError("frames and context cannot be selected from an example that is already merged")
-        inputs, outputs = (_find(example, name).indexes[:, 1].tolist() for name in ("input", "output"))
-        first, last = min(outputs), max(outputs)
-        if isinstance(self._frame, int):
-            if self._frame not in outputs:
-                return None
-            first = last = self._frame
-        elif self._frame == "random":
-            first = last = self._generator.choice(outputs)
-        left, right = self._context("left", first - min(inputs)), self._context("right", max(inputs) - last)
+        times = np.unique(_find(example, "output").indexes[:, 1]).tolist()
+        if self._frame is None:
+            return [self._trim(example, times[0], times[-1])]
+        return [self._trim(example, time, time) for time in times if self._frame in ("random", time)]
+
+    def _trim(self, example: Example, first: int, last: int) -> Trim:
+        times = _find(example, "input").indexes[:, 1].tolist()
+        left, right = self._context("left", first - min(times)), self._context("right", max(times) - last)
         spans = {"input": (first - left, last + right), "output": (first, last)}
-        return Example([_keep_times(part, *spans[part.name]) if part.name in spans else part for part in example.io])
+        kept = [_rows_between(part, *spans[part.name]) if part.name in spans else None for part in example.io]
+        layout, _ = pack(Example([_take_rows(part, rows) for part, rows in zip(example.io, kept, strict=True)]))
+        return Trim(layout, kept)
 
     def _context(self, side: str, available: int) -> int:
         wanted = self._contexts[side]
@@ -51,6 +72,18 @@ class Trimmer:
             self._warned.add(side)
             logger.warning("--%s-context=%d, but an example has only %d (there may be more)", side, wanted, available)
         return wanted
+
+
+def apply_trims(chosen: Sequence[tuple[Record, Trim]]) -> list[Record]:
+    """The trimmed records, in order. Those that share a trim are decoded together."""
+    groups: dict[Trim, list[Record]] = defaultdict(list)
+    for record, trim in chosen:
+        groups[trim].append(record)
+    results = {}
+    for trim, records in groups.items():
+        by_field = zip(*(payloads for _, payloads in records), strict=True)
+        results[trim] = zip(*map(_trim_payloads, records[0][0].fields, by_field, trim.kept), strict=True)
+    return [(trim.layout, next(results[trim])) for _, trim in chosen]
 
 
 class Relabeller:
@@ -69,7 +102,8 @@ class Relabeller:
                 self._layouts.clear()
             example = shift_times(unpack(record), self._frame_shift)
             if output_name is not None:
-                example = _with_output(example, replace(_find(example, "output"), name=output_name))
+                output = _find(example, "output")
+                example = Example([replace(part, name=output_name) if part is output else part for part in example.io])
             self._layouts[key], _ = pack(example)
         return self._layouts[key], record[1]
 
@@ -82,11 +116,12 @@ def shift_times(example: Example, shift: int) -> Example:
     )
 
 
-def weight_output(example: Example, weight: float) -> Example:
-    output = _find(example, "output")
-    features = output.features
-    scaled = features * np.float32(weight) if isinstance(features, np.ndarray) else features.scaled(weight)
-    return _with_output(example, replace(output, features=scaled))
+def weight_output(record: Record, weight: float) -> Record:
+    layout, payloads = record
+    output = _find(unpack(record), "output").features
+    scaled = output * np.float32(weight) if isinstance(output, np.ndarray) else output.scaled(weight)
+    parts = zip(layout.fields, payloads, strict=True)
+    return layout, tuple(payload_of(scaled) if field.name == "output" else payload for field, payload in parts)
 
 
 def _find(example: Example, name: str) -> ExampleIo:
@@ -96,16 +131,26 @@ def _find(example: Example, name: str) -> ExampleIo:
     raise NnetError(f"the example has nothing named '{name}', only {', '.join(part.name for part in example.io)}")
 
 
-def _with_output(example: Example, output: ExampleIo) -> Example:
-    return Example([output if part.name == "output" else part for part in example.io])
-
-
-def _keep_times(part: ExampleIo, first: int, last: int) -> ExampleIo:
+def _rows_between(part: ExampleIo, first: int, last: int) -> NDArray[np.int64] | None:
     times = part.indexes[:, 1]
     rows = np.flatnonzero((times >= first) & (times <= last))
-    if len(rows) == len(times):
-        return part
     if not len(rows):
         raise NnetError(f"'{part.name}' has no frame from t={first} to t={last}")
+    return rows if len(rows) < len(times) else None
+
+
+def _take_rows(part: ExampleIo, rows: NDArray[np.int64] | None) -> ExampleIo:
+    """Compressed features that lose rows are written uncompressed, as Kaldi writes them."""
+    if rows is None:
+        return part
     features = part.features.take_rows(rows) if isinstance(part.features, SparseMatrix) else part.dense()[rows]
     return ExampleIo(part.name, part.indexes[rows], features)
+
+
+def _trim_payloads(field: Field, payloads: Sequence[bytes], rows: NDArray[np.int64] | None) -> Sequence[bytes]:
+    if rows is None:
+        return payloads
+    stacked_rows = field.shape[0] * np.arange(len(payloads))[:, None] + rows
+    if field.token == "SM":
+        return encode_blocks(field.sparse(payloads).take_rows(stacked_rows.ravel()), len(rows))
+    return [matrix.tobytes() for matrix in field.dense(payloads)[stacked_rows]]

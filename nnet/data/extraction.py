@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, pairwise
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from nnet.data.chunking import Chunk, Splitter
 from nnet.data.examples import Example, ExampleIo
 from nnet.data.indexes import time_indexes
-from nnet.data.records import Layout, Record, pack
+from nnet.data.records import Layout, Record, pack, payload_of
 from nnet.data.shuffling import seeded
-from nnet.data.sparse import SparseMatrix, encode_rows
+from nnet.data.sparse import SparseMatrix, encode_blocks
 from nnet.errors import NnetError, located
 from nnet.io.compressed import CompressedMatrix, compress_stack
 from nnet.io.posteriors import Posterior
@@ -182,11 +182,6 @@ class Extractor:
             times = time_indexes(0, outputs, self._options.frame_subsampling_factor)
             self._layouts[key], _ = pack(Example([*io, ExampleIo("output", times, labels.take_rows(label_rows[0]))]))
         layout = self._layouts[key]
-        taken = labels.take_rows(label_rows.ravel())
-        encoded = encode_rows(taken)
-        payloads = [
-            [matrix.payload if isinstance(matrix, CompressedMatrix) else matrix.tobytes() for matrix in matrices]
-            for _, matrices in inputs.values()
-        ]
-        payloads.append([encoded[start:stop] for start, stop in pairwise(taken.row_offsets()[::outputs].tolist())])
+        payloads = [list(map(payload_of, matrices)) for _, matrices in inputs.values()]
+        payloads.append(encode_blocks(labels.take_rows(label_rows.ravel()), outputs))
         return ((layout, parts) for parts in zip(*payloads, strict=True))

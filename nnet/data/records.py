@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nnet.data.examples import END_OF_IO, Example, ExampleIo, Features, read_example, write_example
 from nnet.data.indexes import Indexes
-from nnet.data.sparse import SparseMatrix, decode_rows, row_mark
+from nnet.data.sparse import SparseMatrix, decode_rows, encode_rows, row_mark
 from nnet.io.codecs import Codec
 from nnet.io.compressed import CompressedMatrix, decompress
 from nnet.io.tokens import Reader, Writer
@@ -115,6 +115,12 @@ def unpack(record: Record) -> Example:
     layout, payloads = record
     parts = zip(layout.fields, payloads, strict=True)
     return Example([ExampleIo(field.name, field.indexes, field.features(payload)) for field, payload in parts])
+
+
+def payload_of(features: Features) -> bytes:
+    if isinstance(features, SparseMatrix):
+        return encode_rows(features)
+    return features.payload if isinstance(features, CompressedMatrix) else features.tobytes()
 
 
 def record_codec() -> Codec[Record]:

@@ -3,6 +3,7 @@
 import re
 import struct
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ _TEXT_MATRIX = rb"\s*+rows=([0-9]{1,9})((?:\s*+dim=[0-9]{1,9}\s*+\[[^][]*+\])*+)
 
 @dataclass(frozen=True, eq=False)
 class SparseMatrix:
-    """Compressed sparse rows: row r has `values[i]` in column `indices[i]`, for i in `row_starts[r : r + 2]`'s range."""
+    """Compressed sparse rows: row r's entries are `row_starts[r] : row_starts[r + 1]` of `indices` and `values`."""
 
     columns: int
     row_starts: NDArray[np.int64]
@@ -93,6 +94,12 @@ def encode_rows(matrix: SparseMatrix) -> bytes:
     _words(encoded)[offsets[:-1]] = int.from_bytes(row_mark(matrix.columns), "little")
     encoded[is_cell] = np.frombuffer(encode_pairs(matrix.pairs), np.uint8)
     return encoded.tobytes()
+
+
+def encode_blocks(matrix: SparseMatrix, rows: int) -> list[bytes]:
+    """The encoding of each block of `rows` rows."""
+    encoded = encode_rows(matrix)
+    return [encoded[start:stop] for start, stop in pairwise(matrix.row_offsets()[::rows].tolist())]
 
 
 def decode_rows(encoded: bytes, rows: int) -> SparseMatrix:

@@ -183,7 +183,7 @@ def _decode_columns(knots: Floats, codes: Bytes) -> Floats:
     knots = np.ascontiguousarray(knots.reshape(-1, 4).T)
     by_row = np.ascontiguousarray(codes.reshape(count, -1).reshape(count * columns, rows).T)
     if rows > 512:  # Cheaper to decode each of a column's 256 codes once.
-        table = _interpolate(knots, np.arange(256, dtype=np.uint8)[:, None])
+        table = _interpolate(knots, np.arange(256, dtype=np.uint8)[:, None].repeat(count * columns, axis=1))
         values = table.take(by_row * np.intp(count * columns) + np.arange(count * columns))
     else:
         values = _interpolate(knots, by_row)
@@ -191,10 +191,22 @@ def _decode_columns(knots: Floats, codes: Bytes) -> Floats:
 
 
 def _interpolate(knots: Floats, codes: Bytes) -> Floats:
-    """`knots` [4, columns] and codes [rows, columns or 1] to values [rows, columns]."""
+    """`knots` [4, columns] and codes [rows, columns] to values [rows, columns]."""
     widths = knots[1:] - knots[:-1]
-    code = codes.astype(np.float32)
-    low = knots[0] + widths[0] * code * np.float32(1 / 64)
-    middle = knots[1] + widths[1] * (code - 64) * np.float32(1 / 128)
-    high: Floats = (knots[2] + (widths[2] * (code - 192)).astype(np.float64) * (1 / 63)).astype(np.float32)
-    return np.where(codes <= 64, low, np.where(codes <= 192, middle, high))
+    values = codes.astype(np.float32)
+    middle, high = values - 64, values - 192
+    for segment, (offsets, step) in enumerate([(values, 1 / 64), (middle, 1 / 128), (high, 1 / 63)]):
+        offsets *= widths[segment]
+        # Kaldi finishes in double precision, which shows only where the step is not a power of two.
+        result = offsets.astype(np.float64) if offsets is high else offsets
+        result *= step
+        result += knots[segment].astype(result.dtype, copy=False)
+        offsets[...] = result
+    # Choosing by arithmetic on the bits is exact, and several times as fast as np.where on such random choices.
+    chosen = values.view(np.int32)
+    for start, candidate in ((64, middle), (192, high)):
+        change = candidate.view(np.int32)
+        change -= chosen
+        change *= codes > start
+        chosen += change
+    return values

@@ -130,6 +130,10 @@ def _command_input(text: str) -> Iterator[BinaryIO]:
             if not stream.closed and (failure := command.failure(patience=0.5)):
                 raise NnetError(f"{failure} ({error})") from None
             raise
+        except GeneratorExit:  # A table was left unfinished. The command may be about to end of its own accord.
+            stream.close()
+            command.failure(patience=0.5)
+            raise
         finally:
             command.stop()
 

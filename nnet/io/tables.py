@@ -130,6 +130,7 @@ class RandomAccessTable(_Resources, Generic[T]):
         else:
             self._entries = self._stack.enter_context(closing(_archive_entries(self._specifier, codec)))
             self._read_entry()  # A missing file is reported now, before any work is done.
+            self._stack.push(self._check_end)
 
     def __contains__(self, key: str) -> bool:
         self._find(key)
@@ -164,6 +165,11 @@ class RandomAccessTable(_Resources, Generic[T]):
                 self._values.clear()
             if not self._read_entry():
                 break
+
+    def _check_end(self, kind: type[BaseException] | None, *_: object) -> None:
+        """If the last entry was used, a command behind the archive has yet to show whether it failed."""
+        if kind is None:
+            next(self._entries, None)
 
     def _read_entry(self) -> bool:
         entry = next(self._entries, None)
