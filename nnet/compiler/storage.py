@@ -1,6 +1,6 @@
 """Decides which values of a graph are kept in memory, and where. All others are recomputed where they are used."""
 
-from math import inf
+from math import ceil, inf
 
 from nnet.tensor.graph import Graph, Node
 from nnet.tensor.operations import COSTLY, ELEMENTWISE, REDUCTIONS
@@ -100,7 +100,8 @@ class Storage:
             if node.number > deadline:
                 raise ValueError(f"{operation} reads a variable after it was overwritten")
             # Only an elementwise reader can share a kernel with the write: any other would see half-written values.
-            deadline -= not elementwise
+            if not elementwise and deadline < inf:
+                deadline = ceil(deadline) - 0.5
             if operation in ("view", "reshape"):
                 deadlines[node] = deadline
             if operation == "product":
