@@ -81,6 +81,10 @@ def main() -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, _unwind)
+    # A standard stream closed by the caller (`>&-`) is None. Reading then gives nothing, and writing data fails.
+    for name, mode in (("stdin", "r"), ("stdout", "r"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     invoked = os.path.basename(sys.argv[0])
     prefix = [invoked.removeprefix("nnet-")] if invoked.startswith("nnet-") else []
     try:

@@ -42,6 +42,13 @@ def test_commands_do_not_inherit_our_blas_setting(nnet, monkeypatch):
     assert result.stdout == b"unset\n"
 
 
+def test_having_no_stdout_is_an_error(checkout_environment):
+    command = ["sh", "-c", 'nnet-shuffle-egs --print-args=false "ark:$0" ark:- >&-', EGS]
+    result = subprocess.run(command, stderr=subprocess.PIPE, env=checkout_environment(), check=False)
+    assert result.returncode == 1
+    assert result.stderr.endswith(b") cannot write standard output: Bad file descriptor\n")
+
+
 def test_a_closed_stdout_ends_the_program_quietly(checkout_environment):
     read_end, write_end = os.pipe()
     os.close(read_end)
