@@ -14,8 +14,9 @@ from nnet.backends.cpu.stages import SCRATCH_BYTES
 from nnet.backends.cpu.target import Vectors
 
 CACHE_LINE = 64
-# A thread's scratch memory holds packed panels in its first half, and unfinished tiles in its second.
-TILES_START = SCRATCH_BYTES // 2
+# A thread's scratch memory has three parts: packed panels, unfinished tiles, and the addresses that the next
+# epilogue will touch.
+SCRATCH_PART = SCRATCH_BYTES // 3
 # How many rows ahead the code may look into a table of offsets.
 LOOKAHEAD = 32
 
@@ -35,6 +36,21 @@ class Tile(NamedTuple):
     def row_bytes(self) -> int:
         return self.width * self.vectors.bytes
 
+    @property
+    def row_lines(self) -> int:
+        return -(-self.row_bytes // CACHE_LINE)
+
+
+class _Prefetch(NamedTuple):
+    """The cache lines at `base + offsets[i]` for i below `count`.
+
+    They are fetched one for each step of depth, which hides them. A burst would stall the multiplication.
+    """
+
+    base: Value
+    offsets: Value
+    count: Value
+
 
 class Slot(IntEnum):
     """The arguments of `pack_code` and `multiply_code`. Offsets and strides count bytes."""
@@ -52,6 +68,9 @@ class Slot(IntEnum):
     PACKED = auto()  # all panels, or null if each task packs a block of depth at a time
     EPILOGUE = auto()
     EPILOGUE_ARGUMENTS = auto()
+    EPILOGUE_LINES = auto()  # how many addresses the epilogue leaves in scratch memory
+    LEFT_LINES = auto()  # the cache lines that a tile reads in a block of depth, from its first element
+    LEFT_LINE_COUNT = auto()
 
 
 def _pack(arguments: Value, panels: list[Value], depths: list[Value], target: Value, tile: Tile, spacing: int) -> None:
@@ -93,6 +112,8 @@ def multiply_code(tile: Tile, spacing: int | None) -> Function:
     # With one block of depth, a tile is finished at once and its memory can be used again.
     tile_step = (depth > block_size).select(depth.like(tile.rows * tile.row_bytes), 0)
 
+    wishes = scratch + 2 * SCRATCH_PART
+
     with function.loop(0, depth, block_size) as block:
         start, stop = block.index, (block.index + block_size).minimum(depth)
         if spacing is None:
@@ -101,12 +122,37 @@ def multiply_code(tile: Tile, spacing: int | None) -> Function:
         else:
             panel_bytes, packed = (stop - start) * tile.row_bytes, scratch
             _pack(arguments, [first_panel, last_panel], [start, stop], packed, tile, spacing)
-        with function.loop(first_panel, last_panel, 1, [scratch + TILES_START]) as panel:
+        with function.loop(first_panel, last_panel, 1, [scratch + SCRATCH_PART]) as panel:
             right = packed + (panel.index - first_panel) * panel_bytes
             with function.loop(first_row, last_row, tile.rows, panel.carried) as row:
                 (memory,) = row.carried
                 lefts = [left + row_offsets.word(row.index + number) for number in range(tile.rows)]
-                sums = _multiply_tile(lefts, depth_offsets + start * WORD, right, stop - start, tile)
+                if spacing is None:
+                    next_rows = left + row_offsets.word(row.index + tile.rows) + depth_offsets.word(start)
+                    left_lines = panel.index.equals(first_panel).select(arguments.word(Slot.LEFT_LINE_COUNT), 0)
+                    epilogue_lines = stop.equals(depth).select(arguments.word(Slot.EPILOGUE_LINES), 0)
+                    prefetches = [
+                        _Prefetch(function.constant("ptr", 0), wishes, epilogue_lines),
+                        _Prefetch(next_rows, arguments.word(Slot.LEFT_LINES, "ptr"), left_lines),
+                    ]
+                else:
+                    # Each of the first tiles fetches one line's width of this panel's next block.
+                    line = (row.index - first_row).binary("udiv", tile.rows)
+                    source = arguments.word(Slot.RIGHT, "ptr") + arguments.word(Slot.RIGHT_PANELS, "ptr").word(
+                        panel.index
+                    )
+                    next_depths = arguments.word(Slot.RIGHT_DEPTHS, "ptr") + stop * WORD
+                    count = (line < tile.row_lines).select(depth - stop, 0)
+                    # The left operand is transposed here, so a few tiles share each of its lines.
+                    is_new_line = (row.index * vectors.itemsize).binary(
+                        "urem", CACHE_LINE
+                    ) < tile.rows * vectors.itemsize
+                    left_count = is_new_line.binary("and", panel.index.equals(first_panel)).select(depth, 0)
+                    prefetches = [
+                        _Prefetch(source + line * CACHE_LINE, next_depths, count),
+                        _Prefetch(lefts[0] + 2 * CACHE_LINE, depth_offsets + start * WORD, left_count),
+                    ]
+                sums = _multiply_tile(lefts, depth_offsets + start * WORD, right, stop - start, prefetches, tile)
                 places = [memory + number * vectors.bytes for number in range(len(sums))]
                 with function.when(start > 0, sums) as totals:
                     totals[:] = [total + place.load(vectors.type) for total, place in zip(sums, places, strict=True)]
@@ -116,35 +162,43 @@ def multiply_code(tile: Tile, spacing: int | None) -> Function:
                     epilogue, own = (arguments.word(slot, "ptr") for slot in (Slot.EPILOGUE, Slot.EPILOGUE_ARGUMENTS))
                     numbers = (row.index, (row.index + tile.rows).minimum(last_row), panel.index)
                     function.call(
-                        "void", epilogue, own, memory, *(number.cast("inttoptr", "ptr") for number in numbers)
+                        "void", epilogue, own, memory, wishes, *(number.cast("inttoptr", "ptr") for number in numbers)
                     )
                 row.carried = [memory + tile_step]
             panel.carried = row.carried
     return function
 
 
-def _multiply_tile(lefts: list[Value], depth_offsets: Value, right: Value, depth: Value, tile: Tile) -> list[Value]:
+def _multiply_tile(
+    lefts: list[Value], depth_offsets: Value, right: Value, depth: Value, prefetches: list[_Prefetch], tile: Tile
+) -> list[Value]:
+    """The depth is covered by one loop for each prefetch, and a last one with none."""
     function, vectors = right.function, tile.vectors
-    zeros = [function.constant(vectors.type, 0)] * (tile.rows * tile.width)
-    with function.loop(0, depth, 1, [right, *zeros]) as loop:
-        packed, *sums = loop.carried
-        offset = depth_offsets.word(loop.index)
-        columns = [(packed + number * vectors.bytes).load(vectors.type) for number in range(tile.width)]
-        updated: list[Value] = []
-        for left in lefts:
-            factor = (left + offset).load(vectors.element).splat(vectors.lanes)
-            updated += [factor.intrinsic("fmuladd", column, sums[len(updated) + n]) for n, column in enumerate(columns)]
-        loop.carried = [packed + tile.row_bytes, *updated]
-    return loop.carried[1:]
+    carried = [right, *[function.constant(vectors.type, 0)] * (tile.rows * tile.width)]
+    start = depth.like(0)
+    for prefetch in [*prefetches, None]:
+        stop = (start + prefetch.count).minimum(depth) if prefetch else depth
+        with function.loop(start, stop, 1, carried) as loop:
+            packed, *sums = loop.carried
+            if prefetch:
+                function.prefetch(prefetch.base + prefetch.offsets.word(loop.index - start))
+            offset = depth_offsets.word(loop.index)
+            columns = [(packed + number * vectors.bytes).load(vectors.type) for number in range(tile.width)]
+            loop.carried, totals = [packed + tile.row_bytes], iter(sums)
+            for left in lefts:  # one at a time, since there is a register for only one
+                factor = (left + offset).load(vectors.element).splat(vectors.lanes)
+                loop.carried += [factor.intrinsic("fmuladd", column, next(totals)) for column in columns]
+        carried, start = loop.carried, stop
+    return carried[1:]
 
 
 def epilogue_code(formula: Formula, varies_by_row: tuple[bool, ...], tile: Tile) -> Function:
-    """Called with its arguments, a tile of sums, the tile's range of rows, and its panel.
+    """Called with its arguments, a tile of sums, a list to fill with the next tile's addresses, its rows, and its panel.
 
     Arguments: the table of panel columns; each operand's address, stride, row offsets and panel offsets; the scalars.
     """
-    function = Function(5)
-    arguments, sums, *numbers = function.parameters
+    function = Function(6)
+    arguments, sums, wishes, *numbers = function.parameters
     first_row, last_row, panel = (number.cast("ptrtoint", "i64") for number in numbers)
     columns = arguments.word(0, "ptr").word(panel)
     slots = range(1, 1 + 4 * len(formula.spacings), 4)
@@ -152,17 +206,17 @@ def epilogue_code(formula: Formula, varies_by_row: tuple[bool, ...], tile: Tile)
     strides = [arguments.word(slot + 1) for slot in slots]
     row_offsets = [arguments.word(slot + 2, "ptr") for slot in slots]
     scalars = formula.load_scalars(arguments + slots.stop * WORD)
-    with function.loop(first_row, last_row) as loop:
+    with function.loop(first_row, last_row, 1, [wishes]) as loop:
         rows = []
         for start, stride, offsets, spacing, varies in zip(
             starts, strides, row_offsets, formula.spacings, varies_by_row, strict=True
         ):
             rows.append(Row(start + offsets.word(loop.index) if varies else start, spacing, stride))
             if varies and spacing == CONTIGUOUS:
-                # Fetch what the next tile will finish with, while that tile is being multiplied.
                 upcoming = start + offsets.word(loop.index + tile.rows)
                 for offset in range(0, tile.row_bytes, CACHE_LINE):
-                    function.prefetch(upcoming + offset)
-        product = Row(sums + (loop.index - first_row) * tile.row_bytes, CONTIGUOUS)
-        write_row(formula, rows, scalars, columns, product=product)
+                    loop.carried[0].store(upcoming + offset)
+                    loop.carried = [loop.carried[0] + WORD]
+        finished = Row(sums + (loop.index - first_row) * tile.row_bytes, CONTIGUOUS)
+        write_row(formula, rows, scalars, columns, product=finished)
     return function

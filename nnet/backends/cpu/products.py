@@ -6,7 +6,16 @@ from math import prod
 
 import numpy as np
 
-from nnet.backends.cpu.product_code import LOOKAHEAD, TILES_START, Slot, Tile, epilogue_code, multiply_code, pack_code
+from nnet.backends.cpu.product_code import (
+    CACHE_LINE,
+    LOOKAHEAD,
+    SCRATCH_PART,
+    Slot,
+    Tile,
+    epilogue_code,
+    multiply_code,
+    pack_code,
+)
 from nnet.backends.cpu.rows import CONTIGUOUS, STRIDED, Formula
 from nnet.backends.cpu.stages import Linker, Stage
 from nnet.backends.cpu.target import Vectors
@@ -38,6 +47,9 @@ def product_stages(product: Product, linker: Linker) -> list[Stage]:
     varies = tuple(
         [any(pattern.strides[axis] for axis in plan.row_axes) for _, pattern in epilogue.inputs + epilogue.outputs]
     )
+    formula = Formula.of(epilogue, plan.inner, linker.vectors)
+    prefetched = sum(own and spacing == CONTIGUOUS for own, spacing in zip(varies, formula.spacings, strict=True))
+    left_lines, left_line_count = (0, 0) if plan.streamed else plan.left_lines()
     words = {
         Slot.LEFT: linker.address(plan.left),
         Slot.LEFT_ROWS: plan.row_offsets(plan.left),
@@ -49,8 +61,11 @@ def product_stages(product: Product, linker: Linker) -> list[Stage]:
         Slot.PANEL_COLUMNS: plan.panel_columns(),
         Slot.DEPTH: plan.depth,
         Slot.DEPTH_BLOCK: plan.depth_block,
-        Slot.EPILOGUE: linker.code(epilogue_code, Formula.of(epilogue, plan.inner, linker.vectors), varies, tile),
+        Slot.EPILOGUE: linker.code(epilogue_code, formula, varies, tile),
         Slot.EPILOGUE_ARGUMENTS: linker.table(finishing, epilogue.scalars),
+        Slot.EPILOGUE_LINES: prefetched * tile.rows * tile.row_lines,
+        Slot.LEFT_LINES: left_lines,
+        Slot.LEFT_LINE_COUNT: left_line_count,
     }
     spacing = CONTIGUOUS if plan.stride(right) in (0, linker.vectors.itemsize) else STRIDED
 
@@ -124,6 +139,13 @@ class _Plan:
     def panel_columns(self) -> int:
         return self._linker.shared(_panel_columns, self.batches * self.panels, self.columns, self.tile.columns)
 
+    def left_lines(self) -> tuple[int, int]:
+        """A table of the cache lines that a tile reads, and its length. It only guides prefetching."""
+        left, itemsize = self.left.pattern, self._linker.vectors.itemsize
+        row_stride = left.strides[self.row_axes[-1]] if self.row_axes else 0
+        lines = _tile_lines(left.permute(self.summed)[:2], self.depth_block, self.tile.rows, row_stride, itemsize)
+        return self._linker.keep(lines), len(lines)
+
     def tasks(self) -> list[tuple[int, int, int, int]]:
         tile = self.tile
         tile_bytes, tiles = tile.rows * tile.row_bytes, -(-self.rows // tile.rows)
@@ -131,15 +153,14 @@ class _Plan:
             # Every block of rows packs the right operand again, so threads share out the panels first.
             room = _STREAMED_RESULT_BYTES // tile_bytes
             most_tiles = min(tiles, max(room // self.panels, room // 6))
-            most_panels = min(room // most_tiles, TILES_START // (self.depth_block * tile.row_bytes))
+            most_panels = min(room // most_tiles, SCRATCH_PART // (self.depth_block * tile.row_bytes))
             panel_blocks = _blocks(self.panels, most_panels, self.parts)
             tile_blocks = _blocks(tiles, most_tiles, -(-self.parts // len(panel_blocks)))
         else:
-            most_tiles = max(4, _LEFT_BLOCK_BYTES // (tile.rows * self.depth_block * tile.vectors.itemsize))
-            tile_blocks = _blocks(tiles, min(most_tiles, 32), self.parts)
-            most_panels = (
-                TILES_START // (tile_bytes * min(most_tiles, 32)) if self.depth > self.depth_block else self.panels
-            )
+            fitting = _LEFT_BLOCK_BYTES // (tile.rows * self.depth_block * tile.vectors.itemsize)
+            most_tiles = min(max(fitting, 4), 32)
+            tile_blocks = _blocks(tiles, most_tiles, self.parts)
+            most_panels = SCRATCH_PART // (tile_bytes * most_tiles) if self.depth > self.depth_block else self.panels
             panel_blocks = _blocks(self.panels, most_panels, -(-self.parts // len(tile_blocks)))
         return [
             (rows + first * tile.rows, rows + min(last * tile.rows, self.rows), panels + start, panels + stop)
@@ -176,3 +197,10 @@ def _offsets(dims: Shape, strides: Shape) -> Array:
 
 def _panel_columns(panels: int, columns: int, width: int) -> Array:
     return np.resize(np.minimum(columns - np.arange(0, columns, width, dtype=np.int64), width), panels)
+
+
+@lru_cache(maxsize=1024)
+def _tile_lines(summed: tuple[Shape, Shape], depth: int, rows: int, row_stride: int, itemsize: int) -> Array:
+    offsets = Pattern(*summed).addresses().ravel()[:depth, None] + np.arange(rows) * row_stride
+    lines = np.sort(offsets * itemsize // CACHE_LINE, axis=None)
+    return np.asarray(lines[np.diff(lines, prepend=lines[0] - 1) > 0] * CACHE_LINE)

@@ -11,7 +11,7 @@ from nnet.backends.cpu.target import Vectors
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Operand
 
-SCRATCH_BYTES = 2 << 20  # private to each thread
+SCRATCH_BYTES = 3 << 20  # private to each thread
 
 
 class Stage(NamedTuple):
