@@ -1,12 +1,15 @@
 """The backends that a test can be run on: `@pytest.mark.parametrize("name", BACKENDS)`, then `make_backend(name)`."""
 
+import os
+
 import numpy as np
 import pytest
 
 from nnet.backends.reference import ReferenceBackend
 from nnet.backends.selection import NoGpuError
 
-BACKENDS = ["reference", "cpu", "cuda-emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+CUDA_BACKENDS = ["cuda-emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+BACKENDS = ["reference", "cpu", *CUDA_BACKENDS]
 
 
 def make_backend(name, dtype=np.float32):
@@ -26,4 +29,6 @@ def make_backend(name, dtype=np.float32):
     try:
         return CudaBackend(open_gpu().device, dtype)
     except NoGpuError as reason:
+        if os.environ.get("NNET_REQUIRE_GPU") == "1":
+            raise
         pytest.skip(str(reason))

@@ -22,14 +22,16 @@ class Memory:
     def __init__(self, capacity):
         self.capacity, self.used = capacity, 0
         self._blocks = []  # (address, bytes) of live arrays, in order
-        self._margins = {}
+        self._margins = []
         self._freed = []
 
     def allocate(self, size, dtype):
         count = size * np.dtype(dtype).itemsize
         if self.used + count > self.capacity:
             raise GpuMemoryError
-        whole = np.full(count + 2 * MARGIN_BYTES + ALIGNMENT, POISON, np.uint8)
+        # Arithmetic keeps the bits of a NaN, so each array's margins hold a NaN of their own.
+        marker = np.uint32(0xFFFF0000 + len(self._margins) % 0xFFFF)
+        whole = np.full((count + 2 * MARGIN_BYTES + ALIGNMENT) // 4 + 1, marker).view(np.uint8)
         start = MARGIN_BYTES + -address_of(whole) % ALIGNMENT
         address, contents = address_of(whole) + start, whole[start : start + count]
         contents[...] = 0
@@ -37,7 +39,7 @@ class Memory:
         array = np.frombuffer(memoryview(contents), dtype)
         self.used += count
         insort(self._blocks, (address, count))
-        self._margins[address] = (whole[:start], whole[start + count :])
+        self._margins += [(margin, margin.tobytes()) for margin in (whole[:start], whole[start + count :])]
         weakref.finalize(array, Memory._free, weakref.ref(self), address, contents).atexit = False
         return array
 
@@ -59,5 +61,4 @@ class Memory:
         return any(address + count <= start + size for start, size in reversed(earlier))
 
     def check_margins(self):
-        margins = np.concatenate([margin for pair in self._margins.values() for margin in pair])
-        assert (margins == POISON).all(), "a kernel wrote outside its array"
+        assert all(margin.tobytes() == old for margin, old in self._margins), "a kernel wrote outside its array"

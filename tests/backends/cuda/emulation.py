@@ -88,7 +88,8 @@ class EmulatedDevice(Device):
         self.memory, self.counts, self.graphs = Memory(capacity), Counter(), []
         self._backward = backward
         self._depth, self._recording, self._has_run = 0, None, set()
-        self.blas = Blas(EmulatedCublas(self.memory, self._submit), STREAM, workspace=256)
+        self.cublas = EmulatedCublas(self.memory, self._submit)
+        self.blas = Blas(self.cublas, STREAM, workspace=256)
 
     @contextmanager
     def active(self):
@@ -162,12 +163,16 @@ class EmulatedDevice(Device):
         return launch
 
     def capture(self, work):
+        self.begin_capture()
+        work()
+        return self.end_capture()
+
+    def begin_capture(self):
         self._count("capture")
-        self._recording = recorded = []
-        try:
-            work()
-        finally:
-            self._recording = None
+        self._recording = []
+
+    def end_capture(self):
+        recorded, self._recording = self._recording, None
         self.graphs.append(Counter(kind for kind, _ in recorded))
 
         def replay():
