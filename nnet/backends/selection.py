@@ -53,6 +53,9 @@ def select_backend(use_gpu: str = "optional", threads: int | None = None) -> Bac
 def _gpu_backend() -> Backend:
     if find_spec("cupy") is None:
         raise NoGpuError("CuPy is not installed; install this package's `cuda` extra")
+    from nnet.backends.cuda.device.driver import load_driver
+
+    load_driver()  # fails at once on most machines, before the rest of the backend is imported
     from nnet.backends.cuda.backend import open_gpu
 
     return open_gpu()
