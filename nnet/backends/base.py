@@ -83,9 +83,13 @@ class Backend(ABC):
     def _array(self, buffer: Buffer) -> DeviceArray:
         array = self._arrays.get(buffer)
         if array is None:
-            array = self._arrays[buffer] = self._allocate(buffer.size)
-            if buffer.initial is not None:
-                self._upload(array, buffer.initial.reshape(-1))
+            array = self._arrays[buffer] = self._create(buffer)
+        return array
+
+    def _create(self, buffer: Buffer) -> DeviceArray:
+        array = self._allocate(buffer.size)
+        if buffer.initial is not None:
+            self._upload(array, buffer.initial.reshape(-1))
         return array
 
     def _link_host(self, instruction: Host, program: Program) -> Callable[[], None]:
@@ -114,6 +118,11 @@ class HostBackend(Backend):
         memory = np.zeros(size * self.dtype.itemsize + cache_line, np.uint8)
         start = -memory.ctypes.data % cache_line
         return memory[start : start + size * self.dtype.itemsize].view(self.dtype)
+
+    def _create(self, buffer: Buffer) -> DeviceArray:
+        if buffer.kind == "constant":
+            return np.require(buffer.initial, self.dtype, "CA").reshape(-1)  # a model's weights need no second copy
+        return super()._create(buffer)
 
     def _upload(self, array: Array, values: Array) -> None:
         array[...] = values

@@ -1,6 +1,7 @@
 """Groups the stored values of a graph into instructions, and puts those in order."""
 
 from collections import defaultdict
+from math import prod
 
 from nnet.compiler.storage import Storage, loop_shape, trimmed
 from nnet.tensor.graph import Graph, Node
@@ -9,6 +10,7 @@ from nnet.tensor.pattern import Shape
 from nnet.tensor.program import Buffer, Guard
 
 _MOST_KERNEL_OUTPUTS = 8
+_SMALL_KERNEL = 8192
 _ALIASES = ("buffer", "view", "reshape")
 
 
@@ -98,7 +100,9 @@ class Fusion:
             group = min(candidates, key=lambda group: group.position)
         else:
             number = len(self.groups) + 1
-            early = node.number >= self._side_work_start
+            # Small work runs early too, so that it does not come between two large kernels that could be one.
+            is_small = shape is not None and prod(shape) <= _SMALL_KERNEL
+            early = is_small or node.number >= self._side_work_start
             group = Group((latest[0] if early else number, number), shape, storage.guards[node])
             self.groups.append(group)
 

@@ -42,14 +42,14 @@ class Tile(NamedTuple):
 
 
 class _Prefetch(NamedTuple):
-    """The cache lines at `base + offsets[i]` for i below `count`.
+    """The cache lines at `base + offsets[i]` for i below `length`.
 
     They are fetched one for each step of depth, which hides them. A burst would stall the multiplication.
     """
 
     base: Value
     offsets: Value
-    count: Value
+    length: Value
 
 
 class Slot(IntEnum):
@@ -177,7 +177,7 @@ def _multiply_tile(
     carried = [right, *[function.constant(vectors.type, 0)] * (tile.rows * tile.width)]
     start = depth.like(0)
     for prefetch in [*prefetches, None]:
-        stop = (start + prefetch.count).minimum(depth) if prefetch else depth
+        stop = (start + prefetch.length).minimum(depth) if prefetch else depth
         with function.loop(start, stop, 1, carried) as loop:
             packed, *sums = loop.carried
             if prefetch:
@@ -193,7 +193,7 @@ def _multiply_tile(
 
 
 def epilogue_code(formula: Formula, varies_by_row: tuple[bool, ...], tile: Tile) -> Function:
-    """Called with its arguments, a tile of sums, a list to fill with the next tile's addresses, its rows, and its panel.
+    """Called with its arguments, a tile of sums, a list for the next tile's addresses, its rows, and its panel.
 
     Arguments: the table of panel columns; each operand's address, stride, row offsets and panel offsets; the scalars.
     """

@@ -29,6 +29,9 @@ _PANEL_BLOCK_BYTES = 256 << 10
 # A tall right operand, as in a weight gradient, is packed this many steps of depth at a time.
 _STREAMED_DEPTH = 128
 _STREAMED_RESULT_BYTES = 400 << 10
+# Packing a panel takes as long as multiplying it by this many rows, and scattering a tile as this much depth.
+_PACKING_COST_IN_ROWS = 14
+_SCATTER_COST_IN_DEPTH = 700
 # Less work than this is not worth handing to another thread.
 _TASK_MULTIPLICATIONS = 1 << 20
 
@@ -91,26 +94,50 @@ class _Plan:
     def __init__(self, product: Product, linker: Linker) -> None:
         self._shape, self._linker = product.shape, linker
         batch, row_axes, column_axes, self.summed = product.axes()
-        self.left, self.right = product.left, product.right
-        # Vectors run along the axis on which the output is densest. A batch of dot products has none but the
-        # summed axis, where the output has one column.
-        strides = product.epilogue.outputs[0].pattern.strides
-        trivial = [axis for axis, dim in enumerate(product.epilogue.shape) if dim == 1]
-        self.inner = min(row_axes + column_axes or trivial, key=lambda axis: abs(strides[axis]))
+        self.left, self.right, self.depth = product.left, product.right, self._count(self.summed)
+        # Neither operand is dense along the depth, as in a weight gradient, whose depth is the frames.
+        self._is_tall = self.depth > _STREAMED_DEPTH and not any(
+            abs(pattern.strides[axis]) == 1 for _, pattern in (self.left, self.right) for axis in self.summed
+        )
+        self.inner = self._choose_inner(product, row_axes, column_axes)
         if self.inner in row_axes:
             self.left, self.right, row_axes, column_axes = self.right, self.left, column_axes, row_axes
         column_axes = [axis for axis in column_axes if axis != self.inner]
         self._batch, self.row_axes, self.panel_axes = batch, batch + row_axes, batch + column_axes
 
-        self.batches, self.rows, self.depth = map(self._count, (batch, row_axes, self.summed))
+        self.batches, self.rows = self._count(batch), self._count(row_axes)
         self.columns = product.epilogue.shape[self.inner]
-        # Packing all of the right operand first pays when it is the smaller one, and for constants, which need it once.
-        self.streamed = self.right.buffer.kind != "constant" and self.depth > 2 * self.rows
+        self.streamed = self._is_tall and self.right.buffer.kind != "constant"
         self.tile = _choose_tile(self.rows if self.streamed else 0, self.columns, linker.vectors)
         self.panels = self._count(column_axes) * -(-self.columns // self.tile.columns)
         most_depth = _STREAMED_DEPTH if self.streamed else _PANEL_BLOCK_BYTES // self.tile.row_bytes
         self.depth_block = -(-self.depth // -(-self.depth // most_depth))
         self.parts = max(1, min(linker.threads, prod(product.shape) // _TASK_MULTIPLICATIONS))
+
+    def _choose_inner(self, product: Product, row_axes: list[int], column_axes: list[int]) -> int:
+        """The axis that vectors run along. The operand that has it is the one to pack."""
+        if not row_axes + column_axes:
+            return product.epilogue.shape.index(1)  # a batch of dot products has one column
+        strides = product.epilogue.outputs[0].pattern.strides
+        densest = min(row_axes + column_axes, key=lambda axis: abs(strides[axis]))
+        if not self._is_tall:
+            return densest
+
+        # The output is written so rarely that packing the narrower operand can outweigh writing it out of order.
+        def cost(axis: int, own: list[int], others: list[int]) -> float:
+            rows, columns = self._count(others), self._shape[axis]
+            tile = _choose_tile(rows, columns, self._linker.vectors)
+            overhead = _PACKING_COST_IN_ROWS / rows + (strides[axis] != 1) * _SCATTER_COST_IN_DEPTH / self.depth
+            return _tile_cost(tile, rows, columns) * self._count(own) / columns * (1 + overhead)
+
+        sides = ((product.left, row_axes, column_axes), (product.right, column_axes, row_axes))
+        costs = {
+            axis: cost(axis, own, others)
+            for (_, pattern), own, others in sides
+            for axis in own
+            if pattern.strides[axis] == 1
+        }
+        return min(costs, key=costs.__getitem__, default=densest)
 
     def _count(self, axes: Sequence[int]) -> int:
         return prod(self._shape[axis] for axis in axes)
@@ -179,15 +206,16 @@ def _blocks(length: int, most: int, multiple: int) -> list[tuple[int, int]]:
 @lru_cache(maxsize=1024)
 def _choose_tile(rows: int, columns: int, vectors: Vectors) -> Tile:
     """The tile that wastes least. With `rows` 0, the number of rows plays no part, so it selects no new code."""
-
-    def cost(tile: Tile) -> float:
-        # A step of depth takes as long as its multiplications, its loads, or the latency of one sum.
-        step = max(tile.rows * tile.width, tile.rows + tile.width + 1, 8) + (tile.rows + tile.width) / 4
-        return step * -(-columns // tile.columns) * (-(-rows // tile.rows) if rows else 1 / tile.rows)
-
     # Each row needs an address register, which limits their number to 8.
     tiles = (Tile(height, width, vectors) for height in range(4, 9) for width in range(1, 6))
-    return min((tile for tile in tiles if (tile.rows + 1) * tile.width < vectors.registers), key=cost)
+    fitting = (tile for tile in tiles if (tile.rows + 1) * tile.width < vectors.registers)
+    return min(fitting, key=lambda tile: _tile_cost(tile, rows, columns))
+
+
+def _tile_cost(tile: Tile, rows: int, columns: int) -> float:
+    # A step of depth takes as long as its multiplications, its loads, or the latency of one sum.
+    step = max(tile.rows * tile.width, tile.rows + tile.width + 1, 8) + (tile.rows + tile.width) / 4
+    return step * -(-columns // tile.columns) * (-(-rows // tile.rows) if rows else 1 / tile.rows)
 
 
 def _offsets(dims: Shape, strides: Shape) -> Array:
