@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nnet.backends.base import Backend, DeviceArray, Executable
+from nnet.backends.cuda.device import driver
 from nnet.backends.cuda.device.base import Call, Device
-from nnet.backends.cuda.device.driver import load_driver
 from nnet.backends.cuda.device.errors import GpuError
 from nnet.backends.cuda.library import Library
 from nnet.backends.cuda.linker import Linker
@@ -79,7 +79,7 @@ class CudaBackend(Backend):
 
 def open_gpu() -> CudaBackend:
     """A backend on the card with the most free memory. Raises NoGpuError, or GpuBusyError if waiting may help."""
-    number = load_driver().claim_card()
+    number = driver.load_driver().claim_card()
     try:
         backend = CudaBackend(_open_card(number))
         _try_out(backend)

@@ -1,5 +1,6 @@
 """A real card, through CuPy."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import CDLL
@@ -87,14 +88,16 @@ class Gpu(Device):
         return partial(function, grid, (threads,), (structure,), 0, self._stream)
 
     def capture(self, work: Call) -> Call:
-        self._stream.begin_capture()
-        try:
-            work()
-        except BaseException:
-            with suppress(RuntimeError):  # The first error is the one to report.
-                self._stream.end_capture()
-            raise
-        return partial(self._stream.end_capture().launch, self._stream)
+        # Collecting a dropped backend would unload its modules, which waits for the card and so breaks a capture.
+        with _collection_paused():
+            self._stream.begin_capture()
+            try:
+                work()
+            except BaseException:
+                with suppress(RuntimeError):  # The first error is the one to report.
+                    self._stream.end_capture()
+                raise
+            return partial(self._stream.end_capture().launch, self._stream)
 
 
 # A card is opened once, and stays open until the process ends.
@@ -103,6 +106,17 @@ gpu = cache(Gpu)
 
 def _load_cublas() -> CDLL:
     return CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+
+
+@contextmanager
+def _collection_paused() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextmanager

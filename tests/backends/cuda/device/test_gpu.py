@@ -10,7 +10,7 @@ import pytest
 
 from nnet import linear
 from nnet.backends.cuda import backend as cuda_backend
-from nnet.backends.cuda.device.driver import Driver
+from nnet.backends.cuda.device import driver
 from nnet.backends.cuda.device.errors import GpuError, GpuMemoryError
 from nnet.backends.selection import NoGpuError, select_backend
 from tests.backends.cuda.device.test_driver import Card, StandInDriver
@@ -35,7 +35,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(gpu, "Compiler", lambda capability: compiler)
     monkeypatch.setattr(gpu, "_load_cublas", lambda: device.cublas)
     monkeypatch.setattr(gpu, "gpu", cache(gpu.Gpu))
-    monkeypatch.setattr(cuda_backend, "load_driver", lambda: Driver(StandInDriver(Card(1), Card(2))))
+    monkeypatch.setattr(driver, "load_driver", lambda: driver.Driver(StandInDriver(Card(1), Card(2))))
     monkeypatch.setattr(cuda_backend, "_shared_backend", cache(cuda_backend._shared_backend.__wrapped__))
     with device.active():
         yield SimpleNamespace(device=device, log=log, cupy=gpu.cupy)
