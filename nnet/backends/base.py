@@ -121,7 +121,7 @@ class HostBackend(Backend):
 
     def _create(self, buffer: Buffer) -> DeviceArray:
         if buffer.kind == "constant":
-            return np.require(buffer.initial, self.dtype, "CA").reshape(-1)  # a model's weights need no second copy
+            return np.require(buffer.initial, self.dtype, ["C", "A"]).reshape(-1)  # a model's weights need no second copy
         return super()._create(buffer)
 
     def _upload(self, array: Array, values: Array) -> None:

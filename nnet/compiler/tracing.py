@@ -1,7 +1,6 @@
 """Runs a network's descriptors and components on tensors, which builds the graph of its forward pass."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -30,25 +29,27 @@ class Request(NamedTuple):
     sequences: int = 1
 
 
-class AffineUse(NamedTuple):
-    """`output` is `inputs` times a component's weights, plus its bias."""
+class Use:
+    """One node's application of a component that is being trained. Its `parameters` have gradients of their own.
 
-    inputs: Spliced
-    output: Tensor
+    If the component is affine, `affine` has the matrix that it multiplied and the result.
+    """
+
+    def __init__(self) -> None:
+        self.parameters: dict[str, Tensor] = {}
+        self.affine: tuple[Spliced, Tensor] | None = None
 
 
 class Trace:
     """`inputs` are the variables to fill and `outputs` the results, all [frames, sequences, dim].
 
-    `parameters` has the tensors that gradients reach, by component and attribute.
+    `uses` has an entry for each component that was applied, and lists its uses if it is being trained.
     """
 
     def __init__(self, graph: Graph, state: NetworkState, request: Request, mode: Mode) -> None:
         self.graph, self.state, self.mode, self.sequences = graph, state, mode, request.sequences
         self.inputs: dict[str, Buffer] = {}
-        self.parameters: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
-        self.affine_uses: defaultdict[str, list[AffineUse]] = defaultdict(list)
-        self.components: dict[str, None] = {}  # those that were applied
+        self.uses: dict[str, list[Use]] = {}
         self._values: dict[str, Tensor] = {}
         network = state.network
         numbers = {name: number for number, name in enumerate(network.nodes)}
@@ -60,7 +61,6 @@ class Trace:
             elif isinstance(node, DimRangeNode):
                 value = self._values[node.source].slice(-1, range(node.offset, node.offset + node.dim))
             elif isinstance(node, ComponentNode):
-                self.components[node.component] = None
                 value = network.components[node.component].forward(
                     _NodeScope(self, node.component, plan, numbers[name])
                 )
@@ -101,38 +101,43 @@ class _NodeScope:
     def __init__(self, trace: Trace, component: str, plan: NodePlan, number: int) -> None:
         self._trace, self._name, self._plan, self._number = trace, component, plan, number
         self._component = trace.state.network.components[component]
-        self.mode = trace.mode
+        self.mode, self._use = trace.mode, Use()
+        self._is_trained = (
+            self.mode.training and isinstance(self._component, UpdatableComponent) and self._component.learning_rate > 0
+        )
+        trace.uses.setdefault(component, []).extend([self._use] * self._is_trained)
 
     def input(self, block_dim: int | None = None) -> Tensor:
         value = self._trace.evaluate(self._plan)
         return value if block_dim in (None, value.shape[-1]) else value.reshape(*value.shape[:2], -1, block_dim)
 
-    def window(self, source: Tensor, frames: Keys | None = None) -> Block:
-        frames = self._plan.frames if frames is None else frames
-        read = shift_time(frames[:, None], np.array(self._component.time_offsets))
-        return Block.of_rows(source, lookup(self._plan.input_frames, read))
+    def window(self, *column_shape: int, frames: Keys | None = None) -> Block:
+        plan, source = self._plan, self.input()
+        frames = plan.frames if frames is None else frames
+        rows = lookup(plan.input_frames, shift_time(frames[:, None], np.array(self._component.time_offsets)))
+        if (rows < 0).any() and any(part.constant for part in plan.parts):
+            # In Kaldi, a frame that is absent still holds the descriptor's Const terms.
+            absent = np.repeat([part.constant for part in plan.parts], [part.dim for part in plan.parts])
+            source = concatenate([source, source.constant(absent).broadcast((1, *source.shape[1:]))], axis=0)
+            rows = np.where(rows < 0, len(plan.input_frames), rows)
+        return Block.of_rows(source.reshape(*source.shape[:2], *column_shape), rows)
 
     def spliced(self) -> Spliced:
-        if len(self._component.time_offsets) == 1:
-            return self._trace.splice(self._plan)
-        return Spliced([self.window(self.input())])
+        return self._trace.splice(self._plan) if len(self._component.time_offsets) == 1 else Spliced([self.window(-1)])
 
     def affine(self, regular_frames: bool = False) -> Tensor:
-        weights, frames = self.parameter("weights"), self._plan.frames
-        grid = _regular_grid(frames) if regular_frames and weights.tracked else frames
-        inputs = self.spliced() if len(grid) == len(frames) else Spliced([self.window(self.input(), grid)])
-        output = inputs.times(weights)
+        frames = self._plan.frames
+        grid = _regular_grid(frames) if regular_frames and self._is_trained else frames
+        inputs = self.spliced() if len(grid) == len(frames) else Spliced([self.window(-1, frames=grid)])
+        output = inputs.times(self.parameter("weights"))
         if "bias" in self._component.parameters():
             output += self.parameter("bias")
-        self._trace.affine_uses[self._name].append(AffineUse(inputs, output))
+        self._use.affine = (inputs, output)
         return output if len(grid) == len(frames) else output.rows(lookup(grid, frames))
 
     def parameter(self, name: str) -> Tensor:
-        trace, component = self._trace, self._component
-        buffer = trace.state.parameter(self._name, name)
-        if not (self.mode.training and isinstance(component, UpdatableComponent) and component.learning_rate):
-            return Tensor.read(trace.graph, buffer)
-        return trace.parameters[self._name].setdefault(name, Tensor.read(trace.graph, buffer, tracked=True))
+        value = Tensor.read(self._trace.graph, self._trace.state.parameter(self._name, name), self._is_trained)
+        return self._use.parameters.setdefault(name, value)
 
     def statistic(self, name: str, *shape: int) -> tuple[Tensor, Buffer]:
         variable = self._trace.state.statistic(self._name, name, shape)

@@ -135,6 +135,8 @@ class TdnnComponent(MatrixComponent):
     rank_in = integer(half_rank(1, 20), allowed=POSITIVE, token="<RankInOut>")
     rank_out = integer(half_rank(0, 80), allowed=POSITIVE, token="")
 
+    pools_uses = False
+
     def initialize(self, line: ConfigLine, random: np.random.Generator) -> None:
         self.require(line, "time_offsets")
         outputs, inputs = configured_dims(line)

@@ -63,6 +63,7 @@ class TimeHeightConvolutionComponent(MatrixComponent):
     rank_out = integer(half_rank(0, 80), allowed=POSITIVE, token="")
 
     update_period = 1
+    pools_uses = False
 
     @property
     def input_dim(self) -> int:
@@ -86,8 +87,7 @@ class TimeHeightConvolutionComponent(MatrixComponent):
             blocks = weights.reshape(self.num_filters_out, len(self.offsets), -1).transpose(1, 0, 2)
             filled = blocks.rows(np.array([self.offsets.index(tap) if tap in self.offsets else -1 for tap in grid]))
             weights = filled.transpose(1, 0, 2).reshape(self.num_filters_out, -1)
-        image = scope.input()
-        source, (time, sequences, _) = scope.window(image.reshape(*image.shape[:2], self.height_in, -1))
+        source, (time, sequences, _) = scope.window(self.height_in, self.num_filters_in)
         height = Window(self.height_out, len(grid) // time.taps, heights[0], self.height_subsample_out, spacing)
         return Spliced([Block(source, (time, sequences, height))]).times(weights) + scope.parameter("bias")
 

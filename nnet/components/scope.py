@@ -28,8 +28,8 @@ class Scope(Protocol):
     def input(self, block_dim: int | None = None) -> Tensor:
         """With a `block_dim` below the dimension, [frames, sequences, blocks, block_dim]."""
 
-    def window(self, source: Tensor) -> Block:
-        """`source`, which has the input's frames, under the component's time offsets."""
+    def window(self, *column_shape: int) -> Block:
+        """The input, with its columns in this shape, under the component's time offsets."""
 
     def spliced(self) -> Spliced:
         """The input under the component's time offsets, with the parts of an Append left where they lie."""

@@ -35,6 +35,8 @@ class MatrixComponent(UpdatableComponent, abstract=True):
     alpha_out = 4.0
     update_period = 4
     num_samples_history = 2000.0
+    # Whether nodes that share the component make one call to natural gradient, or one each.
+    pools_uses = True
     num_minibatches_history = 0.0  # if positive, it takes the place of num_samples_history
 
     @property

@@ -12,7 +12,7 @@ from nnet.compiler.tracing import Request, Trace
 from nnet.components.scope import TEST_MODE
 from nnet.errors import NnetError
 from nnet.model.frame_keys import pack
-from nnet.model.frames import simple_context
+from nnet.model.frames import depends_on_chunking, full_context, simple_context
 from nnet.model.network import Network
 from nnet.tensor.graph import Graph
 from nnet.tensor.operations import Array
@@ -67,6 +67,9 @@ class ForwardPass:
     def __init__(self, network: Network, options: InferenceOptions, priors: Array | None = None) -> None:
         self.network, self.options = network, options
         self.left_context, self.right_context = simple_context(network)
+        self.depends_on_chunking = depends_on_chunking(network, "output")
+        if not self.depends_on_chunking:
+            self.left_context, self.right_context = full_context(network)
         self.output_dim = network.dim("output")
         if priors is not None and (len(priors) != self.output_dim or not (priors > 0).all()):
             raise NnetError(f"the priors must be {self.output_dim} positive numbers, one for each output")

@@ -10,7 +10,6 @@ import numpy as np
 from nnet.backends.base import Backend
 from nnet.errors import NnetError
 from nnet.inference.forward import ChunkShape, ForwardPass, Utterance
-from nnet.model.frames import depends_on_chunking
 from nnet.tensor.operations import Array
 
 # Tiles overlap by the network's context. At this many contexts to a tile, about 2% of the work is done twice.
@@ -25,8 +24,7 @@ def compute_utterances(
     forward: ForwardPass, backend: Backend, utterances: Iterable[Utterance], read_ahead: bool = True
 ) -> Iterator[tuple[str, Array]]:
     """Each utterance's key and output, in order. Without `read_ahead`, each is given before the next is read."""
-    network = forward.network
-    by_chunks = "ivector" in network.input_names or depends_on_chunking(network, "output")
+    by_chunks = "ivector" in forward.network.input_names or forward.depends_on_chunking
     compute = _Chunker(forward, backend).compute if by_chunks else _Stream(forward, backend).compute
     for group in [utterances] if read_ahead else ([utterance] for utterance in utterances):
         yield from compute(group)
@@ -107,10 +105,6 @@ class _Chunk(NamedTuple):
 class _Chunker(_Method):
     """Cuts utterances where Kaldi does, and computes chunks of one shape together."""
 
-    def __init__(self, forward: ForwardPass, backend: Backend) -> None:
-        super().__init__(forward, backend)
-        self._is_exact = depends_on_chunking(forward.network, "output")
-
     def compute(self, utterances: Iterable[Utterance]) -> Iterator[tuple[str, Array]]:
         outputs: list[tuple[str, Array]] = []
         chunks: defaultdict[ChunkShape, list[_Chunk]] = defaultdict(list)
@@ -130,14 +124,14 @@ class _Chunker(_Method):
     def _cut(self, utterance: Utterance, output: Array) -> Iterator[tuple[ChunkShape, _Chunk]]:
         forward, options, subsampling = self._forward, self._forward.options, self._subsampling
         frames = options.frames_per_chunk
-        if not self._is_exact and utterance.ivectors is not None and utterance.ivectors.ndim == 1:
+        if not forward.depends_on_chunking and utterance.ivectors is not None and utterance.ivectors.ndim == 1:
             # Nothing depends on where the cuts are, and longer chunks repeat less context.
             frames = 4 * (forward.left_context + forward.right_context + 10)
         size = _round_up(frames, self._period) // subsampling
         for start in range(0, len(output), size):
             rows = output[start : start + size]
             shape = ChunkShape(size, forward.left_context, forward.right_context)
-            if self._is_exact:
+            if forward.depends_on_chunking:
                 left, right = options.extra_left_context, options.extra_right_context
                 if start == 0 and options.extra_left_context_initial >= 0:
                     left = options.extra_left_context_initial

@@ -27,6 +27,7 @@ __all__ = [
     "Part",
     "Term",
     "depends_on_chunking",
+    "full_context",
     "lookup",
     "pack",
     "plan_frames",
@@ -292,6 +293,17 @@ def simple_context(network: Network) -> tuple[int, int]:
             past_first_run = np.logical_or.accumulate(~computable & (np.arange(window) > left[:, None]), axis=1)
             return int(left.max()), int(past_first_run.sum(axis=1).max())
     raise NnetError(f"no frame of 'output' can be computed from {_CONTEXT_WINDOWS[-1]} frames of 'input'")
+
+
+def full_context(network: Network) -> tuple[int, int]:
+    """How far before and after itself any frame of `output` reads `input`, if that does not depend on chunking.
+
+    It exceeds `simple_context` where a Switch or a Round makes the computable frames no single run.
+    """
+    phases = np.arange(network.modulus)
+    demands = _trace(network, _topological_order(network, ["output"]), {"output": pack(phases, n=phases)}, None)
+    t, _, phase = unpack(demands["input"].frames if "input" in demands else _NO_FRAMES)
+    return int((phase - t).max(initial=0)), int((t - phase).max(initial=0))
 
 
 def depends_on_chunking(network: Network, output: str) -> bool:

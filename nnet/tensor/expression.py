@@ -57,6 +57,10 @@ class Tensor:
         """This value, with gradients flowing by these rules and no others."""
         return Tensor(self.graph, self.node, parents)
 
+    def snapshot(self) -> "Tensor":
+        """A variable's present value, which can still be used after the variable has been written."""
+        return Tensor(self.graph, self.graph.node("copy", (self.node,), self.shape))
+
     def store(self, variable: Buffer, when: str | None = None) -> None:
         self.graph.assign(variable, self.node, when)
 

@@ -116,8 +116,6 @@ class Graph:
         return self.constant(result) if shape else self.scalar(float(result))
 
     def broadcast(self, source: Node, shape: Shape) -> Node:
-        if source.operation == "copy":
-            source = source.sources[0]
         return source if source.shape == shape else self.node("copy", (source,), shape)
 
     def view(self, source: Node, view: View) -> Node:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.backends.base import Backend
-from nnet.compiler.tracing import AffineUse
+from nnet.compiler.tracing import Use
 from nnet.components.weights import MatrixComponent
 from nnet.tensor.expression import Tensor, add_all, concatenate
 from nnet.tensor.operations import Array
@@ -82,19 +82,29 @@ class Estimator:
         self._statistics = [Buffer(f"{name}.correlation", (rank, dim)), Buffer(f"{name}.squared_norm", ())]
         self._calls = 0
 
-    def observe(self, samples: Samples) -> tuple[Tensor, Tensor]:
-        """The basis, and the factor that gives the preconditioned rows the norm of the original ones."""
+    def observe(self, samples: Samples, turn: int, is_last: bool) -> tuple[Tensor, Tensor]:
+        """The basis, and the factor that gives the preconditioned rows the norm of the original ones.
+
+        `turn` counts the calls in one program. The last one's update of the estimate waits until the run is over.
+        """
         squared_norm = samples.squared_norm()
         graph = squared_norm.graph
-        if self._calls == 0:
+
+        def refine_now(flag: str) -> None:
+            correlation = samples.correlate(samples.project(Tensor.read(graph, self._state[0])))
+            graph.host(partial(self._refine, samples.rows), [correlation.node, squared_norm.node], self._state, flag)
+
+        if self._calls + turn == 0:
             for _ in range(_INITIAL_PASSES if samples.rows > self._rank else 1):
-                correlation = samples.correlate(samples.project(Tensor.read(graph, self._state[0])))
-                inputs = [correlation.node, squared_norm.node]
-                graph.host(partial(self._refine, samples.rows), inputs, self._state, f"start:{self._name}")
+                refine_now(f"start:{self._name}")
         basis, shrinkage = (Tensor.read(graph, buffer) for buffer in self._state)
         projections = samples.project(basis)
-        for value, variable in zip((samples.correlate(projections), squared_norm), self._statistics, strict=True):
-            value.store(variable, f"estimate:{self._name}")
+        if is_last:
+            for value, variable in zip((samples.correlate(projections), squared_norm), self._statistics, strict=True):
+                value.store(variable, f"estimate:{self._name}:{turn}")
+        else:
+            basis, shrinkage = basis.snapshot(), shrinkage.snapshot()
+            refine_now(f"estimate:{self._name}:{turn}")
 
         weights, least = shrinkage.slice(0, range(self._rank)), shrinkage.slice(0, range(self._rank, self._rank + 1))
         removed = add_all((own.square() * weights).total() for own in projections)
@@ -102,20 +112,21 @@ class Estimator:
         remaining = (squared_norm - removed).maximum(squared_norm * least.reshape())
         return basis, (remaining > 0).choose((squared_norm / remaining).sqrt(), 1)
 
-    def flags(self, frozen: bool) -> list[str]:
-        """Those for the next run. A frozen run does not change the estimate."""
-        return [f"start:{self._name}"] * (self._calls == 0) + [f"estimate:{self._name}"] * self._is_due(frozen)
+    def flags(self, turns: int, frozen: bool) -> list[str]:
+        """Those for the next run of a program that observes `turns` times. A frozen run leaves the estimate alone."""
+        due = [f"estimate:{self._name}:{turn}" for turn in range(turns) if not frozen and self._is_due(turn)]
+        return [f"start:{self._name}"] * (self._calls == 0) + due
 
-    def finish(self, backend: Backend, count: int, frozen: bool) -> None:
-        """Call after each run, with the number of rows that it observed."""
-        if self._is_due(frozen):
-            values = self._refine(count, *map(backend.read, self._statistics))
+    def finish(self, backend: Backend, turns: int, rows: int, frozen: bool) -> None:
+        """Call after each run, with the number of rows in its last turn."""
+        if not frozen and self._is_due(turns - 1):
+            values = self._refine(rows, *map(backend.read, self._statistics))
             for variable, value in zip(self._state, values, strict=True):
                 backend.write(variable, value)
-        self._calls += 1
+        self._calls += turns
 
-    def _is_due(self, frozen: bool) -> bool:
-        return not frozen and max(self._calls - _EAGER_CALLS, 0) % self._component.update_period == 0
+    def _is_due(self, turn: int) -> bool:
+        return max(self._calls + turn - _EAGER_CALLS, 0) % self._component.update_period == 0
 
     def _compute_shrinkage(self) -> Array:
         smoothing = self._floor * (1 + self._alpha) + self._alpha * self._excess.sum() / self._dim
@@ -155,11 +166,17 @@ class Estimator:
         return self._device_values()
 
 
+# For each estimator in a program: how many times it observes, and how many rows the last time.
+Observations = dict[Estimator, tuple[int, int]]
+# A change for each parameter, and the factor that it still lacks.
+Direction = tuple[dict[str, Tensor], Tensor]
+
+
 class NaturalGradient:
     """The two estimators of a component. A side of dimension 1 has nothing to precondition."""
 
     def __init__(self, name: str, component: MatrixComponent) -> None:
-        self._has_bias = "bias" in component.parameters()
+        self._has_bias, self._pools_uses = "bias" in component.parameters(), component.pools_uses
         outputs, inputs = component.weights.shape
         sides = (
             ("in", inputs + self._has_bias, component.rank_in, component.alpha_in),
@@ -171,30 +188,40 @@ class NaturalGradient:
         )
 
     def precondition(
-        self, gradients: dict[str, Tensor], uses: Sequence[tuple[AffineUse, Tensor]]
-    ) -> tuple[dict[str, Tensor], Tensor, list[tuple[Estimator, int]]]:
-        """The directions by parameter, the factor that they still lack, and the rows that each estimator saw.
+        self, uses: Sequence[Use], gradients: dict[Tensor, Tensor], observations: Observations
+    ) -> list[Direction]:
+        """The directions that add up to the component's. Notes its estimators in `observations`.
 
-        `uses` pairs each product with its output's gradient. A component that has none, such as a convolution,
-        learns from the rows and then the columns of the gradient itself.
+        An affine component learns from the rows of its input and of its output's gradient. Any other, such as a
+        convolution, learns from the rows and then the columns of its own gradient.
         """
-        units, columns = gradients["weights"].shape
-        matrix = concatenate([gradient.reshape(units, -1) for gradient in gradients.values()])
-        factor, observed = matrix.constant(1), []
-        if self._input:
-            samples = Samples([use.inputs for use, _ in uses], self._has_bias) if uses else _rows(matrix)
-            basis, own = self._input.observe(samples)
-            matrix, factor = matrix - matrix @ basis.transpose() @ basis, factor * own
-            observed.append((self._input, samples.rows))
-        if self._output:
-            samples = Samples.of_rows([gradient for _, gradient in uses]) if uses else _rows(matrix.transpose())
-            basis, own = self._output.observe(samples)
-            matrix, factor = matrix - basis.transpose() @ (basis @ matrix), factor * own
-            observed.append((self._output, samples.rows))
-        directions = {"weights": matrix.slice(1, range(columns))}
-        if self._has_bias:
-            directions["bias"] = matrix.slice(1, range(columns, columns + 1)).reshape(units)
-        return directions, factor, observed
+        groups = [uses] if self._pools_uses else [[use] for use in reversed(uses)]
+        directions = []
+        for turn, group in enumerate(groups):
+            plain = summed_gradients(group, gradients)
+            units, columns = plain["weights"].shape
+            matrix = concatenate([gradient.reshape(units, -1) for gradient in plain.values()])
+            factor, affine = matrix.constant(1), [use.affine for use in group if use.affine]
+            if self._input:
+                samples = Samples([inputs for inputs, _ in affine], self._has_bias) if affine else _rows(matrix)
+                basis, own = self._input.observe(samples, turn, group is groups[-1])
+                matrix, factor = matrix - matrix @ basis.transpose() @ basis, factor * own
+                observations[self._input] = (len(groups), samples.rows)
+            if self._output:
+                samples = Samples.of_rows([gradients[y] for _, y in affine]) if affine else _rows(matrix.transpose())
+                basis, own = self._output.observe(samples, turn, group is groups[-1])
+                matrix, factor = matrix - basis.transpose() @ (basis @ matrix), factor * own
+                observations[self._output] = (len(groups), samples.rows)
+            changes = {"weights": matrix.slice(1, range(columns))}
+            if self._has_bias:
+                changes["bias"] = matrix.slice(1, range(columns, columns + 1)).reshape(units)
+            directions.append((changes, factor))
+        return directions
+
+
+def summed_gradients(uses: Sequence[Use], gradients: dict[Tensor, Tensor]) -> dict[str, Tensor]:
+    """By parameter."""
+    return {name: add_all(gradients[use.parameters[name]] for use in uses) for name in uses[0].parameters}
 
 
 def _rows(matrix: Tensor) -> Samples:

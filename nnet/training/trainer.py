@@ -17,7 +17,7 @@ from nnet.tensor.expression import Tensor, differentiate
 from nnet.tensor.graph import Graph
 from nnet.tensor.program import Buffer, Program
 from nnet.training.minibatch import Layout, LayoutCache
-from nnet.training.natural_gradient import Estimator
+from nnet.training.natural_gradient import Observations
 from nnet.training.objectives import Score, Supervision
 from nnet.training.update import CONSTRAIN, UpdateRule
 
@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
 class _Step(NamedTuple):
     program: Program
     supervision: Supervision
-    estimators: list[tuple[Estimator, int]]
+    observations: Observations
 
 
 class Trainer:
@@ -94,14 +94,14 @@ class Trainer:
     def _run(self, step: _Step, scales: tuple[float, float, float], constrain: bool, frozen: bool = False) -> Outcome:
         backend = self._backend
         backend.write(self._scales, np.array(scales))
-        flags = [flag for estimator, _ in step.estimators for flag in estimator.flags(frozen)]
+        flags = [flag for estimator, (turns, _) in step.observations.items() for flag in estimator.flags(turns, frozen)]
         backend.run(step.program, frozenset(flags + [CONSTRAIN] * constrain))
         scores = step.supervision.scores(backend)
         for name, score in scores.items():
             if not math.isfinite(score.total):
                 raise NnetError(f"training diverged: the objective for '{name}' is {score.total}")
-        for estimator, count in step.estimators:
-            estimator.finish(backend, count, frozen)
+        for estimator, (turns, rows) in step.observations.items():
+            estimator.finish(backend, turns, rows, frozen)
         *factors, overall = backend.read(self._factors).tolist()
         return Outcome(scores, dict(zip(self._rule.components, factors, strict=False)), overall)
 
@@ -116,9 +116,9 @@ class Trainer:
         step_scale, l2_scale, decay = (Tensor.read(graph, self._scales).slice(0, range(at, at + 1)) for at in range(3))
         update = self._rule.apply(trace, gradients, step_scale, l2_scale)
         update.factors.store(self._factors)
-        for name in trace.components:
+        for name in trace.uses:
             component = state.network.components[name]
             if isinstance(component, BatchNormComponent) and not component.test_mode:
                 count = state.statistic(name, "count", ())
                 (Tensor.read(graph, count) * decay).store(count)
-        return _Step(lower(graph), supervision, update.estimators)
+        return _Step(lower(graph), supervision, update.observations)

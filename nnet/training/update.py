@@ -11,7 +11,7 @@ from nnet.components.weights import MatrixComponent
 from nnet.tensor.expression import Tensor, add_all, concatenate
 from nnet.tensor.graph import Graph
 from nnet.tensor.program import Buffer
-from nnet.training.natural_gradient import Estimator, NaturalGradient
+from nnet.training.natural_gradient import NaturalGradient, Observations, summed_gradients
 
 CONSTRAIN = "constrain"  # the flag of a run that also applies the orthonormal constraint
 
@@ -20,7 +20,7 @@ class Update(NamedTuple):
     """`factors` holds what max-change scaled each component by, then the overall factor (0 for a skipped step)."""
 
     factors: Tensor
-    estimators: list[tuple[Estimator, int]]
+    observations: Observations
 
 
 class UpdateRule:
@@ -49,20 +49,20 @@ class UpdateRule:
 
     def apply(self, trace: Trace, gradients: dict[Tensor, Tensor], step_scale: Tensor, l2_scale: Tensor) -> Update:
         """Add the update to the graph. The step is limited first, and then multiplied by `step_scale`."""
-        graph, estimators = trace.graph, []
+        graph = trace.graph
+        observations: Observations = {}
         changes: dict[str, dict[str, Tensor]] = {}
         for number, (name, component) in enumerate(self.components.items()):
             rate = Tensor.read(graph, self.learning_rates).slice(0, range(number, number + 1))
-            directions = {attribute: gradients[value] for attribute, value in trace.parameters[name].items()}
-            gain = rate
-            if directions and name in self._natural_gradients:
-                uses = [(use, gradients[use.output]) for use in trace.affine_uses[name]]
-                directions, factor, observed = self._natural_gradients[name].precondition(directions, uses)
-                gain = rate * factor
-                estimators += observed
+            if not (uses := trace.uses.get(name)):
+                directions = []
+            elif name in self._natural_gradients:
+                directions = self._natural_gradients[name].precondition(uses, gradients, observations)
+            else:
+                directions = [(summed_gradients(uses, gradients), rate.constant(1))]
             changes[name] = {}
             for attribute in component.parameters():
-                terms = [directions[attribute] * gain] if directions else []
+                terms = [direction[attribute] * (rate * factor) for direction, factor in directions]
                 if component.l2_regularize:
                     terms.append(
                         self._read(graph, name, attribute) * (rate * l2_scale * (-2 * component.l2_regularize))
@@ -85,7 +85,7 @@ class UpdateRule:
             if isinstance(layer, MatrixComponent) and layer.orthonormal_constraint:
                 constrained = _toward_orthonormal(self._read(graph, name, "weights"), layer.orthonormal_constraint)
                 constrained.store(self._state.parameter(name, "weights"), CONSTRAIN)
-        return Update(concatenate([factors, overall]), estimators)
+        return Update(concatenate([factors, overall]), observations)
 
     def _read(self, graph: Graph, component: str, attribute: str) -> Tensor:
         return Tensor.read(graph, self._state.parameter(component, attribute))
