@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from nnet.backends.base import Backend
 from nnet.compiler.lowering import lower
@@ -85,7 +86,7 @@ class ForwardPass:
         backend.run(program)
         return backend.read(output)
 
-    def _compile(self, shape: ChunkShape, chunks: int, dtype: np.dtype[np.floating]) -> Compiled:
+    def _compile(self, shape: ChunkShape, chunks: int = 1, dtype: DTypeLike = np.float32) -> Compiled:
         options, graph = self.options, Graph(dtype)
         inputs = {"input": pack(shape.input_times(options.frame_subsampling_factor))}
         if "ivector" in self.network.input_names:
