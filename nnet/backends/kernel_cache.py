@@ -37,9 +37,13 @@ def look_up(key: str) -> bytes | None:
 def store(key: str, code: bytes) -> None:
     with suppress(OSError, NnetError):
         _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with open_output(str((_folder() / key).absolute())) as stream:
+        with open_output(str(_folder() / key)) as stream:
             stream.write(hashlib.sha256(code).digest() + code)
 
 
 def _folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "nnet")
+    # A relative path would load code from whichever folder a job runs in. "~" stays one for a user with no home.
+    for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
+        if os.path.isabs(base):
+            return Path(base, "nnet")
+    raise FileNotFoundError("there is no folder for caches")

@@ -21,7 +21,7 @@ from nnet.backends.cpu.stages import Linker, Stage
 from nnet.backends.cpu.target import Vectors
 from nnet.tensor.operations import Array
 from nnet.tensor.pattern import Pattern, Shape
-from nnet.tensor.program import Operand, Product
+from nnet.tensor.program import Operand, Product, operands
 
 # A task's rows of the left operand, and one panel of the right, should share the second-level cache.
 _LEFT_BLOCK_BYTES = 192 << 10
@@ -37,6 +37,8 @@ _TASK_MULTIPLICATIONS = 1 << 20
 
 
 def product_stages(product: Product, linker: Linker) -> list[Stage]:
+    if 1 not in product.epilogue.shape:
+        product = _with_unit_axis(product)
     plan = _Plan(product, linker)
     tile, right, epilogue = plan.tile, plan.right, product.epilogue
     finishing = [plan.panel_columns()]
@@ -77,7 +79,8 @@ def product_stages(product: Product, linker: Linker) -> list[Stage]:
         return linker.table([words[slot] for slot in Slot])
 
     def packing(packed: Array) -> Stage:
-        tasks = [(0, 0, *panels) for panels in _blocks(plan.batches * plan.panels, plan.panels, plan.parts)]
+        count = plan.batches * plan.panels
+        tasks = [(0, 0, *panels) for panels in _blocks(count, count, plan.parts)]
         return Stage(linker.code(pack_code, tile, spacing), arguments(packed), tasks)
 
     if plan.streamed:
@@ -86,6 +89,13 @@ def product_stages(product: Product, linker: Linker) -> list[Stage]:
     layout = (tile.width, plan.batches, *(right.pattern.permute(axes) for axes in groups))
     packed, stages = linker.packed(right, layout, plan.batches * plan.panels * plan.depth * tile.columns, packing)
     return [*stages, Stage(linker.code(multiply_code, tile, None), arguments(packed), plan.tasks())]
+
+
+def _with_unit_axis(product: Product) -> Product:
+    """Compression drops a depth of 1, but a batch of dot products needs some axis to be its one column."""
+    epilogue, shape = product.epilogue, (1, *product.shape)
+    left, right, *inputs, output = (Operand(buffer, own.padded(len(shape))) for buffer, own in operands(product))
+    return Product(shape, left, right, epilogue._replace(shape=shape, inputs=tuple(inputs), outputs=(output,)))
 
 
 class _Plan:
@@ -173,7 +183,8 @@ class _Plan:
         lines = _tile_lines(left.permute(self.summed)[:2], self.depth_block, self.tile.rows, row_stride, itemsize)
         return self._linker.keep(lines), len(lines)
 
-    def tasks(self) -> list[tuple[int, int, int, int]]:
+    def tasks(self) -> Array:
+        """[tasks, 4]: a range of rows, then a range of panels."""
         tile = self.tile
         tile_bytes, tiles = tile.rows * tile.row_bytes, -(-self.rows // tile.rows)
         if self.streamed:
@@ -189,12 +200,13 @@ class _Plan:
             tile_blocks = _blocks(tiles, most_tiles, self.parts)
             most_panels = SCRATCH_PART // (tile_bytes * most_tiles) if self.depth > self.depth_block else self.panels
             panel_blocks = _blocks(self.panels, most_panels, -(-self.parts // len(tile_blocks)))
-        return [
-            (rows + first * tile.rows, rows + min(last * tile.rows, self.rows), panels + start, panels + stop)
-            for rows, panels in ((batch * self.rows, batch * self.panels) for batch in range(self.batches))
+        first_batch = [
+            (first * tile.rows, min(last * tile.rows, self.rows), *panels)
             for first, last in tile_blocks
-            for start, stop in panel_blocks
+            for panels in panel_blocks
         ]
+        steps = np.arange(self.batches)[:, None, None] * (self.rows, self.rows, self.panels, self.panels)
+        return np.reshape(steps + first_batch, (-1, 4))
 
 
 def _blocks(length: int, most: int, multiple: int) -> list[tuple[int, int]]:

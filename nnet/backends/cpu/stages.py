@@ -22,7 +22,7 @@ class Stage(NamedTuple):
 
     code: int
     arguments: int
-    tasks: Sequence[tuple[int, int, int, int]]
+    tasks: Sequence[tuple[int, int, int, int]] | Array
 
 
 class Linker:

@@ -19,7 +19,9 @@ class Target(NamedTuple):
 
     def vectors(self, itemsize: int) -> "Vectors":
         width = 64 if self.has("avx512f") else 32 if self.has("avx") else 16
-        return Vectors(width // itemsize, itemsize, 16 if self.is_x86 and width < 64 else 32)
+        # Without a fused multiply-add, each product passes through a register of its own.
+        registers = 32 if width == 64 or not self.is_x86 else 16 if self.has("fma") else 15
+        return Vectors(width // itemsize, itemsize, registers)
 
 
 class Vectors(NamedTuple):
@@ -27,7 +29,7 @@ class Vectors(NamedTuple):
 
     lanes: int
     itemsize: int
-    registers: int
+    registers: int  # that a tile may use
 
     @property
     def element(self) -> str:

@@ -5,6 +5,7 @@ no other unless it is in the middle of a task, and many jobs can share a machine
 """
 
 import ctypes
+import os
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from threading import Thread
@@ -73,11 +74,14 @@ def runner_code(is_x86: bool) -> Function:
 
 def task_table(stages: Sequence[Stage]) -> Array:
     """Ends with a row that never becomes ready, for threads that find all tasks claimed."""
-    rows: list[tuple[int, ...]] = []
+    table = np.zeros((sum(len(stage.tasks) for stage in stages) + 1, _ROW_WORDS), np.int64)
+    earlier = 0
     for code, arguments, tasks in stages:
-        earlier = len(rows)
-        rows += [(code, arguments, earlier, *task) for task in tasks]
-    return np.array([*rows, (0, 0, len(rows) + 1, 0, 0, 0, 0)], np.int64)
+        rows = table[earlier : earlier + len(tasks)]
+        rows[:, :3], rows[:, 3:] = (code, arguments, earlier), tasks
+        earlier += len(tasks)
+    table[-1, 2] = len(table)
+    return table
 
 
 class ThreadPool:
@@ -86,16 +90,22 @@ class ThreadPool:
     def __init__(self, runner: int, threads: int, allocate: Callable[[int], Array]) -> None:
         self._runner = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)(runner)
         self._scratch = [allocate(SCRATCH_BYTES) for _ in range(threads)]
-        self._queues: list[SimpleQueue[tuple[Array, Array] | None]] = [SimpleQueue() for _ in range(threads - 1)]
+        self._start_threads()
+
+    def _start_threads(self) -> None:
+        self._process = os.getpid()
+        self._queues: list[SimpleQueue[tuple[Array, Array] | None]] = [SimpleQueue() for _ in self._scratch[1:]]
         for queue, scratch in zip(self._queues, self._scratch[1:], strict=True):
             Thread(target=_serve, args=(self._runner, queue, scratch), daemon=True).start()
             finalize(self, queue.put, None)
 
     def run(self, table: Array) -> None:
+        if self._process != os.getpid():  # a fork leaves the threads behind
+            self._start_threads()
         # Each run has its own state, so a thread that wakes late finds its run finished and touches nothing.
         state = np.zeros(_STATE_WORDS, np.int64)
-        state[0] = len(table) - 1
-        for queue in self._queues:
+        state[0] = count = len(table) - 1
+        for queue in self._queues[: count - 1]:
             queue.put((table, state))
         self._runner(table.ctypes.data, state.ctypes.data, self._scratch[0].ctypes.data)
 

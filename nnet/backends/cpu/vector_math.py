@@ -1,4 +1,7 @@
-"""The elementwise operations, on vectors. The float32 functions are accurate to a few units in the last place."""
+"""The elementwise operations, on vectors.
+
+In float32, the errors of exp, log and tanh are below 1.5, 3 and 9 units in the last place.
+"""
 
 from collections.abc import Callable, Sequence
 from math import factorial, inf, log, nan
