@@ -1,5 +1,6 @@
 """Strided maps from indexes to addresses, and the rewrites that keep their addresses."""
 
+import operator
 from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
@@ -73,8 +74,10 @@ class Pattern(NamedTuple):
     def is_valid(self) -> bool:
         """Whether this is a well-formed layout in which no address occurs twice.
 
-        Every pattern that is written to is valid. The sliding windows that a convolution reads are not.
+        Each axis must fit within one step of the next. The sliding windows that a convolution reads do not.
         """
+        if len(self.dims) != len(self.strides):
+            return False
         axes = sorted((abs(stride), dim) for dim, stride in zip(self.dims, self.strides, strict=True))
         return (
             self.rank <= MAX_AXES
@@ -107,7 +110,7 @@ class Pattern(NamedTuple):
 
     def slice(self, axis: int, start: int, end: int) -> "Pattern":
         """Keep indexes `start <= i < end` of one axis."""
-        axis = self._axis(axis)
+        axis, start, end = self._axis(axis), operator.index(start), operator.index(end)  # NumPy's integers overflow
         if not 0 <= start < end <= self.dims[axis]:
             raise NnetError(f"range {start}:{end} is empty or outside axis {axis} of {self}")
         dims = (*self.dims[:axis], end - start, *self.dims[axis + 1 :])
@@ -128,12 +131,14 @@ class Pattern(NamedTuple):
 
     def combinable(self, inner: int, outer: int) -> bool:
         """Whether a step on `outer` continues where `inner` ends."""
-        dims, strides = self.dims, self.strides
-        return strides[outer] == strides[inner] * dims[inner] and dims[inner] * dims[outer] <= _MAX_DIM
+        dims, strides, inner, outer = self.dims, self.strides, self._axis(inner), self._axis(outer)
+        return (
+            inner != outer and strides[outer] == strides[inner] * dims[inner] and dims[inner] * dims[outer] <= _MAX_DIM
+        )
 
     def combine_axes(self, inner: int, outer: int) -> "Pattern":
         """Let `inner` cover both axes, and leave `outer` with dim 1."""
-        if not self.combinable(self._axis(inner), self._axis(outer)):
+        if not self.combinable(inner, outer):
             raise NnetError(f"axes {inner} and {outer} of {self} cannot be combined")
         dims = list(self.dims)
         dims[inner], dims[outer] = dims[inner] * dims[outer], 1
@@ -175,6 +180,8 @@ def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
 
 
 def _aligned(patterns: Sequence[Pattern]) -> list[Pattern]:
+    if not patterns:
+        raise NnetError("at least one pattern is needed")
     rank = max(pattern.rank for pattern in patterns)
     return [pattern.padded(rank) for pattern in patterns]
 
