@@ -125,10 +125,10 @@ def changes_over_seeds(train, folder, seeds):
 )
 def test_steps_that_happen_at_random(kaldi, tmp_path, options):
     """With targets of zero, only the constraint or self-repair moves anything, whenever it is drawn."""
-    dim = options.get("outputs", 12)
+    dim, constraint = options.get("outputs", 12), options.get("affine", "")
     network = network_of(f"""
         input-node name=input dim=6
-        component name=affine type=AffineComponent input-dim=6 output-dim={dim} bias-stddev=4 {options.get("affine", "")}
+        component name=affine type=AffineComponent input-dim=6 output-dim={dim} bias-stddev=4 {constraint}
         component name=unit type={options.get("unit", "TanhComponent")} dim={dim}
         component-node name=affine component=affine input=input
         component-node name=unit component=unit input=affine
