@@ -62,33 +62,42 @@ def _as_matrix(operand: Operand) -> Operand:
 
 
 def _kernel(group: Group, shape: Shape, storage: Storage, loaded: set[Node]) -> Kernel:
-    inputs: list[Operand] = []
-    scalars: list[float] = []
-    steps: list[Step] = []
-    positions: dict[Node, int] = {}
+    body = _Body(group, storage)
+    kept = [node for node in group.members if node in loaded or node.operation == "write"]
+    results = [Result(body.step(node), node.operation if node.operation in REDUCTIONS else None) for node in kept]
+    outputs = tuple(map(storage.place, kept))
+    return Kernel(
+        shape, tuple(body.inputs), tuple(body.scalars), tuple(body.steps), outputs, tuple(results), group.guard
+    )
 
-    def evaluate(node: Node) -> int:
-        if node in positions:
-            return positions[node]
+
+class _Body:
+    """Collects the steps that compute a group's members."""
+
+    def __init__(self, group: Group, storage: Storage) -> None:
+        self._group, self._storage = group, storage
+        self.inputs: list[Operand] = []
+        self.scalars: list[float] = []
+        self.steps: list[Step] = []
+        self._positions: dict[Node, int] = {}
+
+    def step(self, node: Node) -> int:
+        """The position of the step that has this node's value."""
         if node.operation == "scalar":
             # Each use gets its own argument, so that the code does not depend on which scalars happen to be equal.
-            scalars.append(node.attribute)
-            steps.append(Step("scalar", (len(scalars) - 1,)))
-            return len(steps) - 1
-        if node not in storage.inlined and node not in group.members:
-            inputs.append(storage.place(node))
-            step = Step("load", (len(inputs) - 1,))
+            self.scalars.append(node.attribute)
+            step = Step("scalar", (len(self.scalars) - 1,))
+        elif node in self._positions:
+            return self._positions[node]
+        elif node not in self._storage.inlined and node not in self._group.members:
+            self.inputs.append(self._storage.place(node))
+            step = Step("load", (len(self.inputs) - 1,))
         elif node.operation == "product":
             step = Step("product")
         elif node.operation in ("copy", "write") or node.operation in REDUCTIONS:
-            return evaluate(node.sources[0])
+            return self.step(node.sources[0])
         else:
-            step = Step(node.operation, tuple([evaluate(source) for source in node.sources]))
-        steps.append(step)
-        positions[node] = len(steps) - 1
-        return positions[node]
-
-    kept = [node for node in group.members if node in loaded or node.operation == "write"]
-    results = tuple([Result(evaluate(node), node.operation if node.operation in REDUCTIONS else None) for node in kept])
-    outputs = tuple(map(storage.place, kept))
-    return Kernel(shape, tuple(inputs), tuple(scalars), tuple(steps), outputs, results, group.guard)
+            step = Step(node.operation, tuple([self.step(source) for source in node.sources]))
+        self.steps.append(step)
+        self._positions[node] = len(self.steps) - 1
+        return self._positions[node]

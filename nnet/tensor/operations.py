@@ -48,5 +48,5 @@ ELEMENTWISE: dict[str, Callable[..., Array]] = {
 # Operations that cost more than reading their result back from memory.
 COSTLY = frozenset({"exp", "log", "tanh", "hash", "sqrt", "divide"})
 
-# Each reduction's elementwise operation, and the value it starts from.
+# Each reduction's elementwise operation, and the value it starts from. Whether "max" keeps a NaN is left open.
 REDUCTIONS = {"sum": ("add", 0.0), "max": ("maximum", -np.inf)}
