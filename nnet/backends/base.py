@@ -120,8 +120,8 @@ class HostBackend(Backend):
         return memory[start : start + size * self.dtype.itemsize].view(self.dtype)
 
     def _create(self, buffer: Buffer) -> DeviceArray:
-        if buffer.kind == "constant":
-            return np.require(buffer.initial, self.dtype, ["C", "A"]).reshape(-1)  # a model's weights need no second copy
+        if buffer.kind == "constant":  # a model's weights need no second copy
+            return np.require(buffer.initial, self.dtype, ["C", "A"]).reshape(-1)
         return super()._create(buffer)
 
     def _upload(self, array: Array, values: Array) -> None:
