@@ -40,11 +40,13 @@ def command(
     """Train a network on minibatches, such as nnet-merge-egs makes, and write it as a raw model."""
     from nnet.backends.selection import select_backend
     from nnet.data.examples import EXAMPLE
+    from nnet.io.files import check_output_folder
     from nnet.io.tables import read_table
     from nnet.model.files import read_model, write_network
     from nnet.training.report import TrainingReport
     from nnet.training.trainer import Trainer, TrainingOptions
 
+    check_output_folder(model_out)
     network = read_model(model_in).network
     trainer = Trainer(network, select_backend(use_gpu, num_threads), TrainingOptions(**options))
     report = TrainingReport(print_interval)

@@ -66,7 +66,7 @@ class NonlinearComponent(Component, abstract=True):
         return {
             "value_avg": rounded_average(self.value_avg, self.count),
             "deriv_avg": rounded_average(self.deriv_avg, self.count),
-            "oderiv_rms": np.sqrt(mean_square),
+            "oderiv_rms": np.sqrt(np.abs(mean_square)),
         }
 
     def describe(self, singular_values: bool) -> list[str]:

@@ -14,6 +14,8 @@ from nnet.tensor.operations import Array
 
 # Tiles overlap by the network's context. At this many contexts to a tile, about 2% of the work is done twice.
 _CONTEXTS_PER_TILE = 24
+# A network with a wider layer than this gets shorter tiles, which bounds their memory.
+_WIDEST_FULL_TILE = 8192
 # Utterances are gathered until their chunks can fill about this many batches.
 _BATCHES_PER_GROUP = 8
 # How far past the last online i-vector a chunk may lie, in frames.
@@ -56,7 +58,9 @@ class _Stream(_Method):
         super().__init__(forward, backend)
         self._left, self._right = forward.left_context, forward.right_context
         frames = max(backend.batch_frames, min(_CONTEXTS_PER_TILE * (self._left + self._right), 8192))
-        self._tile_frames = _round_up(frames, self._period)
+        widest = max(map(forward.network.dim, forward.network.nodes))
+        affordable = max(backend.batch_frames * _WIDEST_FULL_TILE // widest, 2 * (self._left + self._right), 1)
+        self._tile_frames = _round_up(min(frames, affordable), self._period)
 
     def compute(self, utterances: Iterable[Utterance]) -> Iterator[tuple[str, Array]]:
         subsampling, context = self._subsampling, self._left + self._right
@@ -113,7 +117,7 @@ class _Chunker(_Method):
             outputs.append((utterance.key, self._empty_output(utterance)))
             for shape, chunk in self._cut(utterance, outputs[-1][1]):
                 chunks[shape].append(chunk)
-            frames += len(utterance.features)
+                frames += len(chunk.features)
             if frames >= _BATCHES_PER_GROUP * self._backend.batch_frames:
                 self._run(chunks)
                 yield from outputs
@@ -130,7 +134,10 @@ class _Chunker(_Method):
         size = _round_up(frames, self._period) // subsampling
         for start in range(0, len(output), size):
             rows = output[start : start + size]
-            shape = ChunkShape(size, forward.left_context, forward.right_context)
+            # A short chunk is padded to a power of two, so that there are few programs.
+            shape = ChunkShape(
+                min(size, 1 << (len(rows) - 1).bit_length()), forward.left_context, forward.right_context
+            )
             if forward.depends_on_chunking:
                 left, right = options.extra_left_context, options.extra_right_context
                 if start == 0 and options.extra_left_context_initial >= 0:
@@ -157,7 +164,7 @@ class _Chunker(_Method):
         """Empties `chunks`. Batch sizes are powers of two, so that there are few programs."""
         while chunks:
             shape, remaining = chunks.popitem()
-            most = max(1, self._backend.batch_frames // (shape.outputs * self._subsampling))
+            most = max(1, self._backend.batch_frames // len(remaining[0].features))
             while remaining:
                 count = 1 << (min(most, len(remaining)).bit_length() - 1)
                 batch, remaining = remaining[:count], remaining[count:]

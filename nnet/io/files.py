@@ -68,6 +68,12 @@ def open_output(wxfilename: str, *, durable: bool = False) -> AbstractContextMan
     return _file_output(wxfilename, durable)
 
 
+def check_output_folder(wxfilename: str) -> None:
+    """For a program that writes only after long work: refuse now a file whose folder does not exist."""
+    if not wxfilename.startswith("|") and not os.path.isdir(os.path.dirname(wxfilename) or "."):
+        raise NnetError(f"cannot write {wxfilename}: its folder does not exist")
+
+
 def read_lines(rxfilename: str) -> list[str]:
     """The lines of a UTF-8 text file without their endings. Blank lines stay, so that line numbers hold."""
     with open_input(rxfilename) as stream:

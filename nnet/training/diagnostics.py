@@ -55,7 +55,7 @@ class Evaluator:
             self.class_weights[name] = self.class_weights.get(name, 0) + np.array(counts)
 
     def log(self, per_class: bool = False) -> None:
-        """In the form that Kaldi's scripts read."""
+        """In Kaldi's words."""
         line = "Overall %s for '%s' is %s per frame, over %g frames."
         for name, score in self.objectives.items():
             kind = "objective" if is_quadratic(self._state.network.nodes[name]) else "log-likelihood"

@@ -6,6 +6,8 @@ I - WᵀW to each side of a weight gradient equals applying it to the inputs and
 of W are orthogonal, with squared norms e, so with H = X Wᵀ the norm needed for rescaling is
 
     |X - H W|² = |X|² - Σ (2 - e) H².
+
+Where the basis takes away nearly everything, that difference is mostly rounding error, and the norm is measured.
 """
 
 import math
@@ -31,6 +33,10 @@ _SMALLEST_EIGENVALUE_RATIO = 5e-4
 _FASTEST_FORGETTING = 0.9
 _EAGER_CALLS = 10
 _INITIAL_PASSES = 3
+# The norm is measured once less than this share of it remains. That happens in the gradient of a wide layer that
+# has few directions, such as a new output layer on a minibatch with few classes.
+_LEAST_DERIVABLE_SHARE = 0.01
+_LEAST_MEASURED_DIM = 256
 
 
 class Samples(NamedTuple):
@@ -38,10 +44,11 @@ class Samples(NamedTuple):
 
     matrices: Sequence[Spliced]
     with_ones: bool = False
+    tensors: Sequence[Tensor] = ()  # the matrices again, if none is spliced
 
     @classmethod
     def of_rows(cls, tensors: Sequence[Tensor]) -> "Samples":
-        return cls([Spliced([Block.of_rows(tensor)]) for tensor in tensors])
+        return cls([Spliced([Block.of_rows(tensor)]) for tensor in tensors], tensors=tensors)
 
     @property
     def rows(self) -> int:
@@ -57,6 +64,11 @@ class Samples(NamedTuple):
         last = basis.shape[1] - 1
         weights, bias = basis.slice(1, range(last)), basis.slice(1, range(last, last + 1)).reshape(-1)
         return [matrix.times(weights) + bias for matrix in self.matrices]
+
+    def remaining_norm(self, projections: Sequence[Tensor], basis: Tensor) -> Tensor:
+        """|X - H W|², which needs `tensors`."""
+        removed = Samples.of_rows(projections).project(basis.transpose())
+        return add_all((whole - part).square().total() for whole, part in zip(self.tensors, removed, strict=True))
 
     def correlate(self, projections: Sequence[Tensor]) -> Tensor:
         """J = Hᵀ X."""
@@ -80,6 +92,7 @@ class Estimator:
         initial_values = zip(("basis", "shrinkage"), self._device_values(), strict=True)
         self._state = [Buffer.holding(f"{name}.{part}", values) for part, values in initial_values]
         self._statistics = [Buffer(f"{name}.correlation", (rank, dim)), Buffer(f"{name}.squared_norm", ())]
+        self._remaining, self._remaining_share = Buffer(f"{name}.remaining", ()), 0.0
         self._calls = 0
 
     def observe(self, samples: Samples, turn: int, is_last: bool) -> tuple[Tensor, Tensor]:
@@ -110,12 +123,17 @@ class Estimator:
         removed = add_all((own.square() * weights).total() for own in projections)
         # Rounding must not take the difference below what the strongest shrinkage could leave.
         remaining = (squared_norm - removed).maximum(squared_norm * least.reshape())
+        if samples.tensors and self._dim >= _LEAST_MEASURED_DIM:
+            remaining.store(self._remaining)
+            samples.remaining_norm(projections, basis).store(self._remaining, f"measure:{self._name}")
+            remaining = Tensor.read(graph, self._remaining).snapshot()
         return basis, (remaining > 0).choose((squared_norm / remaining).sqrt(), 1)
 
     def flags(self, turns: int, frozen: bool) -> list[str]:
         """Those for the next run of a program that observes `turns` times. A frozen run leaves the estimate alone."""
         due = [f"estimate:{self._name}:{turn}" for turn in range(turns) if not frozen and self._is_due(turn)]
-        return [f"start:{self._name}"] * (self._calls == 0) + due
+        measures = self._dim >= _LEAST_MEASURED_DIM and self._remaining_share < _LEAST_DERIVABLE_SHARE
+        return [f"start:{self._name}"] * (self._calls == 0) + [f"measure:{self._name}"] * measures + due
 
     def finish(self, backend: Backend, turns: int, rows: int, frozen: bool) -> None:
         """Call after each run, with the number of rows in its last turn."""
@@ -152,6 +170,9 @@ class Estimator:
         if not math.isfinite(trace + gram.trace()):
             return self._device_values()
 
+        shrinkage = self._shrinkage
+        removed = np.einsum("rd,rd->r", correlation, self._directions) @ (np.sqrt(shrinkage) * (2 - shrinkage))
+        self._remaining_share = float(1 - removed / squared_norm) if squared_norm else 1.0
         squares, rotation = np.linalg.eigh(gram)  # ascending
         least_square = (self._floor * (1 - rate)) ** 2
         eigenvalues = np.sqrt(np.maximum(squares, least_square))[::-1]

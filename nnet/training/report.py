@@ -1,4 +1,4 @@
-"""The log lines of a training run, in the form that Kaldi's scripts read."""
+"""The log lines of a training run, in Kaldi's words."""
 
 import logging
 from collections import Counter, defaultdict

@@ -68,6 +68,11 @@ def test_bad_features(error_of, tmp_path, features, message):
     assert error_of("compute", MODEL, table).endswith(f"{table}: utterance 'key001': {message}")
 
 
+def test_a_missing_output_folder_is_found_before_training(tmp_path, capsys):
+    assert run(["train", str(MODEL), "ark:no-such-egs", f"{tmp_path}/absent/1.raw"]) == 1
+    assert "absent/1.raw: its folder does not exist" in capsys.readouterr().err
+
+
 def test_priors_need_an_acoustic_model(error_of):
     assert "needs a .mdl" in error_of("compute", "--use-priors", MODEL, FEATURES)
 

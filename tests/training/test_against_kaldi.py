@@ -77,6 +77,22 @@ def test_outputs_that_take_turns(kaldi, tmp_path):
     assert train_both(kaldi, tmp_path, network, examples) < 1e-3
 
 
+@pytest.mark.parametrize(("outputs", "steps", "limit"), [(1000, 1, 1e-3), (6000, 1, 1e-3), (6000, 14, 1e-2)])
+def test_a_wide_output_layer_that_sees_few_classes(kaldi, tmp_path, outputs, steps, limit):
+    network = network_of(f"""
+        input-node name=input dim=20
+        component name=affine type=NaturalGradientAffineComponent input-dim=20 output-dim={outputs} bias-stddev=0
+        component name=softmax type=LogSoftmaxComponent dim={outputs}
+        component-node name=affine component=affine input=input
+        component-node name=softmax component=softmax input=affine
+        output-node name=output input=softmax""")
+    random = np.random.default_rng(0)
+    examples = [random_example(network, random, sequences=24) for _ in range(steps)]
+    for example in examples:
+        example.io[-1].features.indices[:] %= 10
+    assert train_both(kaldi, tmp_path, network, examples) < limit
+
+
 STATISTICS = """
 input-node name=input dim=6
 component name=affine type=NaturalGradientAffineComponent input-dim=6 output-dim=12

@@ -28,6 +28,7 @@ _LEFT_BLOCK_BYTES = 192 << 10
 _PANEL_BLOCK_BYTES = 256 << 10
 # A tall right operand, as in a weight gradient, is packed this many steps of depth at a time.
 _STREAMED_DEPTH = 128
+_LONG_SUM, _FEW_COLUMNS = 1024, 80
 _STREAMED_RESULT_BYTES = 400 << 10
 # Packing a panel takes as long as multiplying it by this many rows, and scattering a tile as this much depth.
 _PACKING_COST_IN_ROWS = 14
@@ -120,7 +121,9 @@ class _Plan:
         self.streamed = self._is_tall and self.right.buffer.kind != "constant"
         self.tile = _choose_tile(self.rows if self.streamed else 0, self.columns, linker.vectors)
         self.panels = self._count(column_axes) * -(-self.columns // self.tile.columns)
-        most_depth = _STREAMED_DEPTH if self.streamed else _PANEL_BLOCK_BYTES // self.tile.row_bytes
+        # A long float32 sum drifts, which natural gradient's projections onto a few columns magnify. Blocks curb it.
+        is_projection = self.depth > _LONG_SUM and self.columns <= _FEW_COLUMNS
+        most_depth = _STREAMED_DEPTH if self.streamed or is_projection else _PANEL_BLOCK_BYTES // self.tile.row_bytes
         self.depth_block = -(-self.depth // -(-self.depth // most_depth))
         self.parts = max(1, min(linker.threads, prod(product.shape) // _TASK_MULTIPLICATIONS))
 
