@@ -218,5 +218,8 @@ def epilogue_code(formula: Formula, varies_by_row: tuple[bool, ...], tile: Tile)
                     loop.carried[0].store(upcoming + offset)
                     loop.carried = [loop.carried[0] + WORD]
         finished = Row(sums + (loop.index - first_row) * tile.row_bytes, CONTIGUOUS)
-        write_row(formula, rows, scalars, columns, product=finished)
+        with function.when(columns.equals(tile.columns)):
+            write_row(formula, rows, scalars, tile.columns, product=finished)
+        with function.when(columns < tile.columns):
+            write_row(formula, rows, scalars, columns, product=finished)
     return function

@@ -85,12 +85,15 @@ def write_row(
     formula: Formula,
     rows: Sequence[Row],
     scalars: Sequence[Value],
-    length: Value,
+    length: Value | int,
     is_first: Value | None = None,
     product: Row | None = None,
 ) -> None:
-    """A reduction folds into what its output holds, unless `is_first` is true or absent."""
-    function, vectors = length.function, formula.vectors
+    """A reduction folds into what its output holds, unless `is_first` is true or absent.
+
+    A length that is an int is a small number of whole vectors, and gets no loop.
+    """
+    function, vectors = rows[0].start.function, formula.vectors
     inputs, outputs = rows[: -len(formula.results)], rows[-len(formula.results) :]
     constants = {
         number: row.start.load(vectors.element).splat(vectors.lanes)
@@ -127,12 +130,16 @@ def write_row(
         return updated
 
     is_later = is_first and is_first.equals(0)
-    whole = length.binary("and", -vectors.lanes)
-    starts = [function.constant(vectors.type, REDUCTIONS[reduction][1]) for _, reduction in along]
-    with function.loop(0, whole, vectors.lanes, starts) as loop:
-        loop.carried = write_vector(loop.index, None, loop.carried)
-    with function.when(whole < length, loop.carried) as totals:
-        totals[:] = write_vector(whole, first_lanes(length - whole, vectors), totals)
+    totals = [function.constant(vectors.type, REDUCTIONS[reduction][1]) for _, reduction in along]
+    if isinstance(length, int):
+        for index in range(0, length, vectors.lanes):
+            totals = write_vector(function.constant("i64", index), None, totals)
+    else:
+        whole = length.binary("and", -vectors.lanes)
+        with function.loop(0, whole, vectors.lanes, totals) as loop:
+            loop.carried = write_vector(loop.index, None, loop.carried)
+        with function.when(whole < length, loop.carried) as totals:
+            totals[:] = write_vector(whole, first_lanes(length - whole, vectors), totals)
 
     for (row, reduction), total in zip(along, totals, strict=True):
         for shift in (vectors.lanes >> level for level in range(1, vectors.lanes.bit_length())):
