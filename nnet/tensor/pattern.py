@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
@@ -37,7 +38,7 @@ class Pattern(NamedTuple):
     @classmethod
     def contiguous(cls, dims: Sequence[int], offset: int = 0) -> "Pattern":
         """Row-major, with no gaps."""
-        return cls.strided(dims, [prod(dims[axis + 1 :]) for axis in range(len(dims))], offset)
+        return cls(tuple(dims), _row_major_strides(tuple(dims)), offset)
 
     @property
     def rank(self) -> int:
@@ -162,6 +163,11 @@ class Pattern(NamedTuple):
         if not -self.rank <= axis < self.rank:
             raise NnetError(f"axis {axis} is outside {self}")
         return axis % self.rank
+
+
+@lru_cache(maxsize=4096)
+def _row_major_strides(dims: Shape) -> Shape:
+    return tuple([prod(dims[axis + 1 :]) if dim != 1 else 0 for axis, dim in enumerate(dims)])
 
 
 def broadcast_shape(shapes: Sequence[Shape]) -> Shape:
