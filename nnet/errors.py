@@ -1,6 +1,6 @@
-"""The one exception that users are meant to see."""
+"""The one exception that users are meant to see, and what its messages are made with."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -15,3 +15,10 @@ def located(place: str) -> Iterator[None]:
         yield
     except NnetError as error:
         raise type(error)(f"{place}: {error}") from None
+
+
+def nearest(word: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
+    """The choice that a misspelt word most resembles, if any does."""
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(word, list(choices), n=1, cutoff=likeness)), None)

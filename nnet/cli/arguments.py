@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from nnet.errors import NnetError, located
+from nnet.errors import NnetError, located, nearest
 
 
 class Boolean(click.types.BoolParamType):
@@ -33,10 +33,8 @@ class Real(click.FloatRange):
 
 def suggestion(word: str, known: Iterable[str], prefix: str = "") -> str:
     """The end of a message about a misspelt word."""
-    from difflib import get_close_matches
-
-    nearest = get_close_matches(word, list(known), n=1)
-    return f"; did you mean {prefix}{nearest[0]}?" if nearest else "; see --help"
+    meant = nearest(word, known)
+    return f"; did you mean {prefix}{meant}?" if meant else "; see --help"
 
 
 def split_arguments(words: Sequence[str], options: Iterable[click.Option]) -> tuple[list[str], list[str]]:

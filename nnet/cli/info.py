@@ -30,7 +30,3 @@ def command(
             -(-frames_per_chunk // frame_subsampling_factor), forward.left_context, forward.right_context
         )
         click.echo(list_program(forward.compile(shape).program), nl=False)
-
-
-# Other programs use --verbose for logging alone, so they are not given its value.
-next(parameter for parameter in command.params if parameter.name == "verbose").expose_value = True

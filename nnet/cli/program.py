@@ -10,7 +10,8 @@
     def command(binary: bool, scale: float, model_in: str, model_out: str) -> None:
         '''Copy a model.'''
 
-A program fails by raising NnetError. `--config`, `--verbose`, `--print-args` and `--help` are added to each.
+A program fails by raising NnetError. `--config`, `--verbose`, `--print-args` and `--help` are added to each;
+a function that has a `verbose` parameter is given that one.
 """
 
 import inspect
@@ -36,10 +37,13 @@ def program(*examples: str) -> Callable[[Callable[..., None]], click.Command]:
     """Make a program of a function. Its docstring and the example command lines are its help."""
 
     def declare(function: Callable[..., None]) -> click.Command:
+        takes_verbose = "verbose" in inspect.signature(function).parameters
         standard = [
             option("help", False, "Print this text.", expose_value=False),
             option("print-args", True, "Print the command line to stderr.", expose_value=False),
-            option("verbose", 0, "Above 0, log details; below 0, only warnings and errors.", expose_value=False),
+            option(
+                "verbose", 0, "Above 0, log details; below 0, only warnings and errors.", expose_value=takes_verbose
+            ),
             option("config", "", "File of options, one a line. The command line overrides it.", expose_value=False),
         ]
         command = click.command(cls=_Program, add_help_option=False)(function)

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from nnet.errors import NnetError, located
+from nnet.errors import NnetError, located, nearest
 
 T = TypeVar("T")
 
@@ -25,10 +25,8 @@ def quoted(text: str) -> str:
 
 def suggestion(word: str, choices: Iterable[str], likeness: float = 0.75) -> str:
     """A hint to append to an error message, or nothing if no choice is close to `word`."""
-    import difflib
-
-    nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=likeness)
-    return f" (did you mean '{nearest[0]}'?)" if nearest else ""
+    meant = nearest(word, choices, likeness)
+    return f" (did you mean '{meant}'?)" if meant else ""
 
 
 def single_precision(value: float) -> float:
