@@ -67,10 +67,9 @@ class ForwardPass:
 
     def __init__(self, network: Network, options: InferenceOptions, priors: Array | None = None) -> None:
         self.network, self.options = network, options
-        self.left_context, self.right_context = simple_context(network)
+        kaldis_context = simple_context(network)  # which also refuses a network that is not of this kind
         self.depends_on_chunking = depends_on_chunking(network, "output")
-        if not self.depends_on_chunking:
-            self.left_context, self.right_context = full_context(network)
+        self.left_context, self.right_context = kaldis_context if self.depends_on_chunking else full_context(network)
         self.output_dim = network.dim("output")
         if priors is not None and (len(priors) != self.output_dim or not (priors > 0).all()):
             raise NnetError(f"the priors must be {self.output_dim} positive numbers, one for each output")

@@ -93,6 +93,7 @@ class Estimator:
         self._state = [Buffer.holding(f"{name}.{part}", values) for part, values in initial_values]
         self._statistics = [Buffer(f"{name}.correlation", (rank, dim)), Buffer(f"{name}.squared_norm", ())]
         self._remaining, self._remaining_share = Buffer(f"{name}.remaining", ()), 0.0
+        self._can_measure = False  # whether a program has instructions for the flag that asks for it
         self._calls = 0
 
     def observe(self, samples: Samples, turn: int, is_last: bool) -> tuple[Tensor, Tensor]:
@@ -124,6 +125,7 @@ class Estimator:
         # Rounding must not take the difference below what the strongest shrinkage could leave.
         remaining = (squared_norm - removed).maximum(squared_norm * least.reshape())
         if samples.tensors and self._dim >= _LEAST_MEASURED_DIM:
+            self._can_measure = True
             remaining.store(self._remaining)
             samples.remaining_norm(projections, basis).store(self._remaining, f"measure:{self._name}")
             remaining = Tensor.read(graph, self._remaining).snapshot()
@@ -132,7 +134,7 @@ class Estimator:
     def flags(self, turns: int, frozen: bool) -> list[str]:
         """Those for the next run of a program that observes `turns` times. A frozen run leaves the estimate alone."""
         due = [f"estimate:{self._name}:{turn}" for turn in range(turns) if not frozen and self._is_due(turn)]
-        measures = self._dim >= _LEAST_MEASURED_DIM and self._remaining_share < _LEAST_DERIVABLE_SHARE
+        measures = self._can_measure and self._remaining_share < _LEAST_DERIVABLE_SHARE
         return [f"start:{self._name}"] * (self._calls == 0) + [f"measure:{self._name}"] * measures + due
 
     def finish(self, backend: Backend, turns: int, rows: int, frozen: bool) -> None:
@@ -170,9 +172,10 @@ class Estimator:
         if not math.isfinite(trace + gram.trace()):
             return self._device_values()
 
-        shrinkage = self._shrinkage
-        removed = np.einsum("rd,rd->r", correlation, self._directions) @ (np.sqrt(shrinkage) * (2 - shrinkage))
-        self._remaining_share = float(1 - removed / squared_norm) if squared_norm else 1.0
+        if self._can_measure:
+            shrinkage = self._shrinkage
+            removed = np.einsum("rd,rd->r", correlation, self._directions) @ (np.sqrt(shrinkage) * (2 - shrinkage))
+            self._remaining_share = float(1 - removed / squared_norm) if squared_norm else 1.0
         squares, rotation = np.linalg.eigh(gram)  # ascending
         least_square = (self._floor * (1 - rate)) ** 2
         eigenvalues = np.sqrt(np.maximum(squares, least_square))[::-1]
