@@ -1,12 +1,26 @@
 """The buffers that hold a network's parameters and statistics while programs run."""
 
+from collections.abc import Iterator, Mapping
+
 import numpy as np
 
 from nnet.backends.base import Backend
+from nnet.components.base import Component
 from nnet.errors import NnetError
 from nnet.model.network import Network
 from nnet.tensor.pattern import Shape
 from nnet.tensor.program import Buffer
+
+
+def member_name(component: str, member: int) -> str:
+    """No component's own name has a slash."""
+    return f"{component}/{member}"
+
+
+def _with_members(components: Mapping[str, Component]) -> Iterator[tuple[str, Component]]:
+    for name, component in components.items():
+        yield name, component
+        yield from _with_members({member_name(name, at): member for at, member in enumerate(component.members())})
 
 
 class NetworkState:
@@ -14,20 +28,21 @@ class NetworkState:
 
     def __init__(self, network: Network, trainable: bool = False) -> None:
         self.network, self._trainable = network, trainable
+        self.components = dict(_with_members(network.components))
         self.seed = Buffer("seed", ())  # an integer below 2^24, from which all of a run's random numbers follow
         self.warnings: set[str] = set()
         self._buffers: dict[tuple[str, str], Buffer] = {}
 
     def parameter(self, component: str, name: str) -> Buffer:
         if (component, name) not in self._buffers:
-            owner = self.network.components[component]
+            owner = self.components[component]
             kind = "variable" if self._trainable and name in owner.parameters() else "constant"
             self._buffers[component, name] = Buffer.holding(f"{component}.{name}", getattr(owner, name), kind)
         return self._buffers[component, name]
 
     def statistic(self, component: str, name: str, shape: Shape) -> Buffer:
         if (component, name) not in self._buffers:
-            stored = np.asarray(getattr(self.network.components[component], name))
+            stored = np.asarray(getattr(self.components[component], name))
             initial = stored if stored.size else None
             self._buffers[component, name] = Buffer(f"{component}.{name}", shape, initial=initial)
         return self._buffers[component, name]
@@ -39,6 +54,6 @@ class NetworkState:
             if not np.isfinite(value).all():
                 raise NnetError(f"training diverged: '{name}' of component '{component}' is no longer finite")
         for (component, name), value in values.items():
-            owner = self.network.components[component]
+            owner = self.components[component]
             saved = value.astype(np.float32)
             setattr(owner, name, saved if name in owner.parameters() else saved.ravel() if saved.ndim else float(saved))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnet.compiler.state import NetworkState
+from nnet.compiler.state import NetworkState, member_name
 from nnet.components.base import UpdatableComponent
 from nnet.components.scope import Mode
 from nnet.model.frame_keys import Keys, lookup, pack, shift_time, union, unpack
@@ -98,9 +98,9 @@ class Trace:
 class _NodeScope:
     """Implements `Scope`."""
 
-    def __init__(self, trace: Trace, component: str, plan: NodePlan, number: int) -> None:
-        self._trace, self._name, self._plan, self._number = trace, component, plan, number
-        self._component = trace.state.network.components[component]
+    def __init__(self, trace: Trace, component: str, plan: NodePlan, number: int, given: Tensor | None = None) -> None:
+        self._trace, self._name, self._plan, self._number, self._given = trace, component, plan, number, given
+        self._component = trace.state.components[component]
         self.mode, self._use = trace.mode, Use()
         self._is_trained = (
             self.mode.training and isinstance(self._component, UpdatableComponent) and self._component.learning_rate > 0
@@ -108,8 +108,12 @@ class _NodeScope:
         trace.uses.setdefault(component, []).extend([self._use] * self._is_trained)
 
     def input(self, block_dim: int | None = None) -> Tensor:
-        value = self._trace.evaluate(self._plan)
+        value = self._given or self._trace.evaluate(self._plan)
         return value if block_dim in (None, value.shape[-1]) else value.reshape(*value.shape[:2], -1, block_dim)
+
+    def taps(self) -> Array:
+        t, x, n = unpack(self._plan.frames[:, None])
+        return lookup(self._plan.input_frames, pack(*self._component.input_indexes(t, x), n))
 
     def window(self, *column_shape: int, frames: Keys | None = None) -> Block:
         plan, source = self._plan, self.input()
@@ -123,6 +127,8 @@ class _NodeScope:
         return Block.of_rows(source.reshape(*source.shape[:2], *column_shape), rows)
 
     def spliced(self) -> Spliced:
+        if self._given:
+            return Spliced([Block.of_rows(self._given)])
         return self._trace.splice(self._plan) if len(self._component.time_offsets) == 1 else Spliced([self.window(-1)])
 
     def affine(self, regular_frames: bool = False) -> Tensor:
@@ -142,6 +148,17 @@ class _NodeScope:
     def statistic(self, name: str, *shape: int) -> tuple[Tensor, Buffer]:
         variable = self._trace.state.statistic(self._name, name, shape)
         return Tensor.read(self._trace.graph, variable), variable
+
+    def counted(self, value: Tensor) -> Tensor:
+        return value
+
+    def call_mean(self, value: Tensor) -> Tensor:
+        return value.mean(0, 1)
+
+    def apply(self, member: int, value: Tensor) -> Tensor:
+        name = member_name(self._name, member)
+        scope = _NodeScope(self._trace, name, self._plan, (self._number * 4099 + member + 1) % 2**24, value)
+        return self._trace.state.components[name].forward(scope).reshape(*value.shape[:2], -1)
 
     def random(self) -> Tensor:
         return Tensor.read(self._trace.graph, self._trace.state.seed).hash(self._number)

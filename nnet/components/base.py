@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -22,6 +23,8 @@ class Component:
     fields: ClassVar[dict[str, Field]] = {}
     # The info line's entries after the type; see `entries`.
     info_entries: ClassVar[str] = "input-dim output-dim"
+    # Small config options that between them use every feature. The tests run on each.
+    examples: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         declared = {name: field for name, field in vars(cls).items() if isinstance(field, Field)}
@@ -47,6 +50,22 @@ class Component:
     def required_time_offsets(self) -> tuple[int, ...]:
         """Those without which the output frame does not exist. The others count as zero where they are absent."""
         return self.time_offsets
+
+    def input_indexes(self, t: Array, x: Array) -> tuple[Array, Array]:
+        """From t and x [frames, 1] of output frames, those of the input frames they read, broadcast to [frames, taps].
+
+        Override this and `can_compute` where `time_offsets` cannot say it.
+        """
+        return t + np.array(self.time_offsets, np.int64), x
+
+    def can_compute(self, t: Array, present: Array) -> Array:
+        """Which output frames exist, from their t [frames] and which of their taps exist [frames, taps]."""
+        required = [self.time_offsets.index(offset) for offset in self.required_time_offsets]
+        return np.asarray(present[:, required].all(axis=1))
+
+    def members(self) -> Sequence[Component]:
+        """The components inside this one."""
+        return ()
 
     def forward(self, scope: Scope) -> Tensor:
         """The output, with its columns flat or in blocks. The backward pass is derived from this."""

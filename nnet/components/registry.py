@@ -1,14 +1,18 @@
-"""Every component type by its Kaldi name. Importing a family registers its types."""
+"""Every component type by its Kaldi name."""
 
-from nnet.components import activations, affine, convolution, dropout, normalization
+from importlib import import_module
+from pathlib import Path
+
 from nnet.components.base import COMPONENT_TYPES, Component
 from nnet.components.config_line import quoted, suggestion
 from nnet.errors import NnetError
 from nnet.io.tokens import Reader
 
-__all__ = ["COMPONENT_TYPES", "FAMILIES", "component_type", "read_component"]
+__all__ = ["COMPONENT_TYPES", "component_type", "read_component"]
 
-FAMILIES = (activations, affine, convolution, dropout, normalization)
+# Importing a family registers its types.
+for _path in sorted(Path(__file__).parent.glob("[a-z]*.py")):
+    import_module(f"{__package__}.{_path.stem}")
 
 
 def component_type(name: str) -> type[Component]:

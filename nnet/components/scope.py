@@ -28,6 +28,9 @@ class Scope(Protocol):
     def input(self, block_dim: int | None = None) -> Tensor:
         """With a `block_dim` below the dimension, [frames, sequences, blocks, block_dim]."""
 
+    def taps(self) -> Array:
+        """[frames, taps]: the row of `input` for each of the component's `input_indexes`, or -1 where it is absent."""
+
     def window(self, *column_shape: int) -> Block:
         """The input, with its columns in this shape, under the component's time offsets."""
 
@@ -45,6 +48,15 @@ class Scope(Protocol):
 
     def statistic(self, name: str, *shape: int) -> tuple[Tensor, Buffer]:
         """The present value of a stored statistic, and the variable that takes its next one."""
+
+    def counted(self, value: Tensor) -> Tensor:
+        """The frames of `value` that belong in stored statistics. A recurrence computes others as well."""
+
+    def call_mean(self, value: Tensor) -> Tensor:
+        """The mean over the rows that Kaldi computes in one call: all of them, or one step's in a recurrence."""
+
+    def apply(self, member: int, value: Tensor) -> Tensor:
+        """The output of one of the component's `members`, which reads only the frame that it computes."""
 
     def random(self) -> Tensor:
         """A uniform number that is new for each step and node. Hash it to get more."""
