@@ -19,15 +19,29 @@ from nnet.errors import NnetError
 logger = logging.getLogger(__name__)
 
 PROGRAMS = {
+    "xconfig": "Expand an xconfig file into a config file.",
     "init": "Make a model from a config file.",
     "info": "Describe a model.",
     "copy": "Copy a model, changing its form or its settings.",
+    "am-init": "Join a transition model and a network into a .mdl.",
+    "am-info": "Describe a .mdl, with its dimensions and priors.",
+    "am-copy": "Copy a .mdl, changing or replacing its network.",
+    "am-adjust-priors": "Set a .mdl's priors from counts.",
     "train": "Train a model on examples.",
+    "average": "Average the parameters of models.",
+    "combine": "Average as many of the last models as does best on examples.",
+    "show-progress": "Report how a model changed between two iterations.",
+    "acc-lda-stats": "Accumulate LDA statistics of a model's output on examples.",
     "compute": "Run a model on features.",
+    "xvector-compute": "Compute one embedding for each utterance.",
+    "compute-from-egs": "Run a model on examples.",
     "compute-prob": "Measure a model's objective on examples.",
     "compute-feats": "Compute filterbank or MFCC features from audio.",
     "get-egs": "Cut features and labels into examples.",
+    "get-egs-dense-targets": "Cut features and target matrices into examples.",
+    "get-egs-simple": "Make one example of each utterance, from named tables.",
     "copy-egs": "Copy, split, subsample or trim examples.",
+    "subset-egs": "Take a random subset of examples.",
     "shuffle-egs": "Put examples in a random order.",
     "merge-egs": "Merge examples into minibatches.",
 }
@@ -121,7 +135,7 @@ def _explain(error: Exception) -> str:
 
 
 def _overview() -> str:
-    programs = "\n".join(f"  {name:<15}{summary}" for name, summary in PROGRAMS.items())
+    programs = "\n".join(f"  {name:<23}{summary}" for name, summary in PROGRAMS.items())
     return (
         "Usage: nnet PROGRAM [options] ARGUMENTS...\n\n"
         "Each is also installed as nnet-PROGRAM, and describes itself with --help.\n\n"
