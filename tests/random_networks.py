@@ -6,73 +6,32 @@ Every network can compute `output` at any t (with x = 0) from `input` at x = 0, 
 import random
 from typing import NamedTuple
 
-_CONVOLUTION = "num-filters-in=2 num-filters-out=3 height-in=5"
+from nnet.components.registry import COMPONENT_TYPES
 
-# The options of a `component` line. The first of each type is the plainest.
-COMPONENT_EXAMPLES = {
-    "AffineComponent": [
-        "input-dim=4 output-dim=3",
-        "input-dim=12 output-dim=11 param-stddev=0.2 bias-stddev=0.1 orthonormal-constraint=-1 learning-rate=0.01"
-        " learning-rate-factor=0.5 max-change=0.75 l2-regularize=0.002",
-    ],
-    "NaturalGradientAffineComponent": [
-        "input-dim=6 output-dim=5",
-        "input-dim=13 output-dim=10 bias-mean=0.5 bias-stddev=0.2 rank-in=3 rank-out=2 alpha=2.5 update-period=2"
-        " num-samples-history=500 orthonormal-constraint=1 max-change=1.5",
-    ],
-    "LinearComponent": [
-        "input-dim=5 output-dim=4",
-        "input-dim=11 output-dim=3 use-natural-gradient=false orthonormal-constraint=-1.0 param-stddev=0.3",
-        "input-dim=7 output-dim=12 rank-in=2 rank-out=-1 alpha=3 update-period=1 num-samples-history=100",
-    ],
-    "FixedAffineComponent": ["input-dim=4 output-dim=6"],
-    "TdnnComponent": [
-        "input-dim=4 output-dim=5 time-offsets=-1,0,1",
-        "input-dim=6 output-dim=3 time-offsets=-3,0 use-bias=false orthonormal-constraint=-1 l2-regularize=0.01",
-        "input-dim=3 output-dim=11 time-offsets=2,-1 use-natural-gradient=false bias-mean=0.1",
-        "input-dim=5 output-dim=6 time-offsets=0 rank-in=2 rank-out=3 alpha-in=2 alpha-out=3 num-samples-history=900",
-    ],
-    "TimeHeightConvolutionComponent": [
-        f"{_CONVOLUTION} height-out=5 time-offsets=-1,0,1 height-offsets=-1,0,1",
-        f"{_CONVOLUTION} height-out=2 height-subsample-out=2 time-offsets=-2,0 height-offsets=0,1,2 bias-stddev=0.5"
-        " rank-in=3 rank-out=1 alpha-in=2 alpha-out=3 num-minibatches-history=8 max-memory-mb=0.5",
-        f"{_CONVOLUTION} height-out=5 offsets=1,0;-1,1;0,0;0,-2 required-time-offsets=0 use-natural-gradient=false",
-        "num-filters-in=3 num-filters-out=3 height-in=4 height-out=4 time-offsets=0,3 height-offsets=-1,0"
-        " init-unit=true",
-    ],
-    "RectifiedLinearComponent": [
-        "dim=7",
-        "dim=12 block-dim=4 self-repair-scale=1e-05 self-repair-lower-threshold=0.1 self-repair-upper-threshold=0.9",
-    ],
-    "SigmoidComponent": ["dim=6", "dim=11 self-repair-scale=1e-05 self-repair-lower-threshold=0.1"],
-    "TanhComponent": ["dim=5", "dim=10 self-repair-scale=1e-05"],
-    "SoftmaxComponent": ["dim=6"],
-    "LogSoftmaxComponent": ["dim=11"],
-    "NoOpComponent": ["dim=4", "dim=3 backprop-scale=0.5"],
-    "BatchNormComponent": ["dim=6", "dim=24 block-dim=12 epsilon=0.01 target-rms=0.5"],
-    "NormalizeComponent": [
-        "dim=6",
-        "input-dim=8 target-rms=0.5 add-log-stddev=true",
-        "dim=12 block-dim=4",
-        "dim=12 block-dim=3 add-log-stddev=true",
-    ],
-    "DropoutComponent": [
-        "dim=6 dropout-proportion=0.25",
-        "dim=5 dropout-proportion=0.5 dropout-per-frame=true",
-        "dim=5 dropout-proportion=0.1 test-mode=true",
-    ],
-    "GeneralDropoutComponent": [
-        "dim=6",
-        "dim=12 block-dim=4 time-period=3 dropout-proportion=0.2 continuous=true",
-        "dim=10 specaugment-max-proportion=0.5 specaugment-max-regions=2",
-        "dim=4 test-mode=true",
-    ],
-}
+# Tests pin seeds, so this order is fixed.
+LAYER_TYPES = (
+    "AffineComponent",
+    "NaturalGradientAffineComponent",
+    "LinearComponent",
+    "FixedAffineComponent",
+    "TdnnComponent",
+    "TimeHeightConvolutionComponent",
+    "RectifiedLinearComponent",
+    "SigmoidComponent",
+    "TanhComponent",
+    "SoftmaxComponent",
+    "LogSoftmaxComponent",
+    "NoOpComponent",
+    "BatchNormComponent",
+    "NormalizeComponent",
+    "DropoutComponent",
+    "GeneralDropoutComponent",
+)
 
 
 def example_lines():
-    """Every example, as `type=... options`."""
-    return [f"type={name} {options}" for name, examples in COMPONENT_EXAMPLES.items() for options in examples]
+    """Every example of every component type, as `type=... options`."""
+    return [f"type={name} {options}" for name, kind in sorted(COMPONENT_TYPES.items()) for options in kind.examples]
 
 
 class RandomNetwork(NamedTuple):
@@ -121,7 +80,7 @@ class _Builder:
         self.shareable = []  # (component, input dim, output dim)
         excluded = {"RectifiedLinearComponent"} if smooth else set()
         excluded |= {"DropoutComponent", "GeneralDropoutComponent"} if deterministic else set()
-        self.types = [name for name in COMPONENT_EXAMPLES if name not in excluded]
+        self.types = [name for name in LAYER_TYPES if name not in excluded]
 
     def chance(self, probability):
         return self.random.random() < probability

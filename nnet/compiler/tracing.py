@@ -33,11 +33,13 @@ class Use:
     """One node's application of a component that is being trained. Its `parameters` have gradients of their own.
 
     If the component is affine, `affine` has the matrix that it multiplied and the result.
+    `per_row` has the vector parameters that it broadcast over its rows.
     """
 
     def __init__(self) -> None:
         self.parameters: dict[str, Tensor] = {}
         self.affine: tuple[Spliced, Tensor] | None = None
+        self.per_row: dict[str, Tensor] = {}
 
 
 class Trace:
@@ -144,6 +146,14 @@ class _NodeScope:
     def parameter(self, name: str) -> Tensor:
         value = Tensor.read(self._trace.graph, self._trace.state.parameter(self._name, name), self._is_trained)
         return self._use.parameters.setdefault(name, value)
+
+    def times(self, value: Tensor, name: str) -> Tensor:
+        inputs = Spliced([Block.of_rows(value)])
+        self._use.affine = (inputs, inputs.times(self.parameter(name)))
+        return self._use.affine[1]
+
+    def per_row(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return self._use.per_row.setdefault(name, self.parameter(name).broadcast(shape))
 
     def statistic(self, name: str, *shape: int) -> tuple[Tensor, Buffer]:
         variable = self._trace.state.statistic(self._name, name, shape)

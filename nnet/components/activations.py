@@ -127,6 +127,10 @@ class RectifiedLinearComponent(UnitComponent):
     """y = max(x, 0). Self-repair treats a column alike in all blocks."""
 
     lowest_slope = 0.05
+    examples = (
+        "dim=7",
+        "dim=12 block-dim=4 self-repair-scale=1e-05 self-repair-lower-threshold=0.1 self-repair-upper-threshold=0.9",
+    )
 
     def function(self, x: Tensor) -> Tensor:
         return x.maximum(0)
@@ -144,6 +148,7 @@ class SigmoidComponent(UnitComponent):
     """y = 1 / (1 + exp(-x))."""
 
     lowest_slope = 0.05
+    examples = ("dim=6", "dim=11 self-repair-scale=1e-05 self-repair-lower-threshold=0.1")
 
     def function(self, x: Tensor) -> Tensor:
         return x.sigmoid()
@@ -160,6 +165,7 @@ class TanhComponent(UnitComponent):
     """y = tanh(x)."""
 
     lowest_slope = 0.2
+    examples = ("dim=5", "dim=10 self-repair-scale=1e-05")
 
     def function(self, x: Tensor) -> Tensor:
         return x.tanh()
@@ -175,6 +181,8 @@ class TanhComponent(UnitComponent):
 class SoftmaxComponent(NonlinearComponent):
     """y = exp(x) / Σ exp(x), over each row, and at least 1e-20 so that it has a logarithm."""
 
+    examples = ("dim=6",)
+
     def forward(self, scope: Scope) -> Tensor:
         x = scope.input()
         powers = (x - x.max(-1)).exp()
@@ -185,6 +193,8 @@ class SoftmaxComponent(NonlinearComponent):
 
 class LogSoftmaxComponent(NonlinearComponent):
     """y = x - log Σ exp(x), over each row."""
+
+    examples = ("dim=11",)
 
     def forward(self, scope: Scope) -> Tensor:
         x = scope.input()
@@ -207,6 +217,7 @@ class NoOpComponent(Component):
     num_dims_processed = counter(in_file=InFile.FORMER, sets="")
 
     info_entries = "dim backprop-scale?"
+    examples = ("dim=4", "dim=3 backprop-scale=0.5")
 
     @property
     def input_dim(self) -> int:

@@ -47,6 +47,11 @@ class AffineComponent(MatrixComponent):
     orthonormal_constraint = real(0.0, in_file=InFile.IF_SET)
 
     use_natural_gradient = False
+    examples = (
+        "input-dim=4 output-dim=3",
+        "input-dim=12 output-dim=11 param-stddev=0.2 bias-stddev=0.1 orthonormal-constraint=-1 learning-rate=0.01"
+        " learning-rate-factor=0.5 max-change=0.75 l2-regularize=0.002",
+    )
 
     def initialize(self, line: ConfigLine, random: np.random.Generator) -> None:
         if line.has("matrix"):
@@ -81,6 +86,11 @@ class NaturalGradientAffineComponent(AffineComponent):
     max_change_scale_stats = counter(in_file=InFile.FORMER, sets="")
 
     use_natural_gradient = True
+    examples = (
+        "input-dim=6 output-dim=5",
+        "input-dim=13 output-dim=10 bias-mean=0.5 bias-stddev=0.2 rank-in=3 rank-out=2 alpha=2.5 update-period=2"
+        " num-samples-history=500 orthonormal-constraint=1 max-change=1.5",
+    )
 
     def describe(self, singular_values: bool) -> list[str]:
         return super().describe(singular_values) + self.entries(f"{_NATURAL_GRADIENT} alpha")
@@ -97,6 +107,12 @@ class LinearComponent(MatrixComponent):
     alpha = real(4.0, allowed=NON_NEGATIVE, sets="alpha alpha_in alpha_out")
     num_samples_history = real(2000.0, allowed=SAMPLES_HISTORY)
     update_period = integer(4, allowed=POSITIVE)
+
+    examples = (
+        "input-dim=5 output-dim=4",
+        "input-dim=11 output-dim=3 use-natural-gradient=false orthonormal-constraint=-1.0 param-stddev=0.3",
+        "input-dim=7 output-dim=12 rank-in=2 rank-out=-1 alpha=3 update-period=1 num-samples-history=100",
+    )
 
     def initialize(self, line: ConfigLine, random: np.random.Generator) -> None:
         if line.has("matrix"):
@@ -136,6 +152,12 @@ class TdnnComponent(MatrixComponent):
     rank_out = integer(half_rank(0, 80), allowed=POSITIVE, token="")
 
     pools_uses = False
+    examples = (
+        "input-dim=4 output-dim=5 time-offsets=-1,0,1",
+        "input-dim=6 output-dim=3 time-offsets=-3,0 use-bias=false orthonormal-constraint=-1 l2-regularize=0.01",
+        "input-dim=3 output-dim=11 time-offsets=2,-1 use-natural-gradient=false bias-mean=0.1",
+        "input-dim=5 output-dim=6 time-offsets=0 rank-in=2 rank-out=3 alpha-in=2 alpha-out=3 num-samples-history=900",
+    )
 
     def initialize(self, line: ConfigLine, random: np.random.Generator) -> None:
         self.require(line, "time_offsets")
@@ -169,6 +191,8 @@ class FixedAffineComponent(Component):
 
     weights = matrix(token="<LinearParams>")
     bias = vector(token="<BiasParams>")
+
+    examples = ("input-dim=4 output-dim=6",)
 
     @classmethod
     def from_affine(cls, affine: AffineComponent) -> FixedAffineComponent:

@@ -9,6 +9,7 @@ import numpy as np
 
 from nnet.components.config_line import ConfigLine, quoted, single_precision
 from nnet.components.fields import AVERAGE, COUNT, NON_NEGATIVE, Array, Field, InFile, Kind, boolean, real, show
+from nnet.components.preconditioning import Preconditioning
 from nnet.components.scope import Scope
 from nnet.errors import NnetError
 from nnet.io.tokens import Reader, Writer
@@ -205,6 +206,10 @@ class UpdatableComponent(Component, abstract=True):
     learning_rate = real(single_precision(0.001), allowed=NON_NEGATIVE, in_file=InFile.NEWER)
 
     info_entries = "input-dim output-dim learning-rate is-gradient? l2-regularize? learning-rate-factor? max-change?"
+
+    def preconditioning(self) -> Sequence[Preconditioning]:
+        """The parameters that train with natural gradient, and how. It is ignored if `is_gradient` is set."""
+        return ()
 
     def set_learning_rate(self, rate: float) -> None:
         """Set the rate before this component's factor."""

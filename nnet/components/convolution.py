@@ -64,6 +64,16 @@ class TimeHeightConvolutionComponent(MatrixComponent):
 
     update_period = 1
     pools_uses = False
+    examples = (
+        "num-filters-in=2 num-filters-out=3 height-in=5 height-out=5 time-offsets=-1,0,1 height-offsets=-1,0,1",
+        "num-filters-in=2 num-filters-out=3 height-in=5 height-out=2 height-subsample-out=2 time-offsets=-2,0"
+        " height-offsets=0,1,2 bias-stddev=0.5 rank-in=3 rank-out=1 alpha-in=2 alpha-out=3 num-minibatches-history=8"
+        " max-memory-mb=0.5",
+        "num-filters-in=2 num-filters-out=3 height-in=5 height-out=5 offsets=1,0;-1,1;0,0;0,-2"
+        " required-time-offsets=0 use-natural-gradient=false",
+        "num-filters-in=3 num-filters-out=3 height-in=4 height-out=4 time-offsets=0,3 height-offsets=-1,0"
+        " init-unit=true",
+    )
 
     @property
     def input_dim(self) -> int:

@@ -38,6 +38,11 @@ class DropoutComponent(RandomComponent):
     test_mode = boolean(False, in_file=InFile.NEWER)
 
     info_entries = "dim dropout-proportion dropout-per-frame"
+    examples = (
+        "dim=6 dropout-proportion=0.25",
+        "dim=5 dropout-proportion=0.5 dropout-per-frame=true",
+        "dim=5 dropout-proportion=0.1 test-mode=true",
+    )
 
     def forward(self, scope: Scope) -> Tensor:
         x = scope.input()
@@ -59,6 +64,13 @@ class GeneralDropoutComponent(RandomComponent):
     specaugment_max_regions = integer(1, allowed=POSITIVE, token="<SpecAugmentMaxRegions>", in_file=InFile.IF_SET)
     test_mode = flag(False, in_file=InFile.IF_SET)
     continuous = flag(False, in_file=InFile.IF_SET)
+
+    examples = (
+        "dim=6",
+        "dim=12 block-dim=4 time-period=3 dropout-proportion=0.2 continuous=true",
+        "dim=10 specaugment-max-proportion=0.5 specaugment-max-regions=2",
+        "dim=4 test-mode=true",
+    )
 
     def forward(self, scope: Scope) -> Tensor:
         x, proportion = scope.input(self.block_dim), self.dropout_proportion

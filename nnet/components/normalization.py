@@ -34,6 +34,7 @@ class BatchNormComponent(Component):
     stats_var = average(lambda self: np.zeros(self.block_dim))
 
     info_entries = "dim block-dim epsilon target-rms count test-mode"
+    examples = ("dim=6", "dim=24 block-dim=12 epsilon=0.01 target-rms=0.5")
 
     @property
     def input_dim(self) -> int:
@@ -103,6 +104,12 @@ class NormalizeComponent(Component):
     count = counter(in_file=InFile.FORMER, sets="")
 
     info_entries = "input-dim output-dim target-rms add-log-stddev block-dim?"
+    examples = (
+        "dim=6",
+        "input-dim=8 target-rms=0.5 add-log-stddev=true",
+        "dim=12 block-dim=4",
+        "dim=12 block-dim=3 add-log-stddev=true",
+    )
 
     @property
     def input_dim(self) -> int:

@@ -46,6 +46,12 @@ class Scope(Protocol):
     def parameter(self, name: str) -> Tensor:
         """An array attribute of the component. It has a gradient if it is being trained."""
 
+    def times(self, value: Tensor, name: str) -> Tensor:
+        """`value` times the transpose of a matrix parameter. Natural gradient learns from the rows of both sides."""
+
+    def per_row(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """A vector parameter, broadcast to `shape`. Natural gradient learns from the gradient at each row."""
+
     def statistic(self, name: str, *shape: int) -> tuple[Tensor, Buffer]:
         """The present value of a stored statistic, and the variable that takes its next one."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from nnet.components.base import UpdatableComponent
 from nnet.components.config_line import ConfigLine, parse_integer, parse_real
 from nnet.components.fields import DIMENSION, Allowed, Array
+from nnet.components.preconditioning import Estimate, Preconditioning
 from nnet.components.scope import Scope
 from nnet.errors import NnetError
 from nnet.io.tokens import read_object
@@ -35,9 +36,8 @@ class MatrixComponent(UpdatableComponent, abstract=True):
     alpha_out = 4.0
     update_period = 4
     num_samples_history = 2000.0
-    # Whether nodes that share the component make one call to natural gradient, or one each.
+    num_minibatches_history = 0.0
     pools_uses = True
-    num_minibatches_history = 0.0  # if positive, it takes the place of num_samples_history
 
     @property
     def input_dim(self) -> int:
@@ -51,6 +51,13 @@ class MatrixComponent(UpdatableComponent, abstract=True):
     def is_preconditioned(self) -> bool:
         """Whether it trains with natural gradient."""
         return self.use_natural_gradient and not self.is_gradient
+
+    def preconditioning(self) -> Sequence[Preconditioning]:
+        inputs, outputs = (
+            Estimate(rank, self.update_period, alpha, self.num_samples_history, self.num_minibatches_history)
+            for rank, alpha in ((self.rank_in, self.alpha_in), (self.rank_out, self.alpha_out))
+        )
+        return [Preconditioning(tuple(self.parameters()), inputs, outputs, self.pools_uses)] * self.is_preconditioned
 
     def forward(self, scope: Scope) -> Tensor:
         return scope.affine()

@@ -11,8 +11,9 @@ Where the basis takes away nearly everything, that difference is mostly rounding
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ import numpy as np
 
 from nnet.backends.base import Backend
 from nnet.compiler.tracing import Use
-from nnet.components.weights import MatrixComponent
+from nnet.components.preconditioning import Estimate, Preconditioning
 from nnet.tensor.expression import Tensor, add_all, concatenate
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer
@@ -81,9 +82,9 @@ class Samples(NamedTuple):
 class Estimator:
     """One side of one component. The covariance is Rᵀ diag(excess) R + floor I, where R has orthonormal rows."""
 
-    def __init__(self, name: str, component: MatrixComponent, dim: int, rank: int, alpha: float) -> None:
-        self._name, self._component, self._dim, self._alpha = name, component, dim, alpha
-        self._rank = rank = min(rank, dim - 1)
+    def __init__(self, name: str, settings: Estimate, dim: int) -> None:
+        self._name, self._settings, self._dim, self._alpha = name, settings, dim, settings.alpha
+        self._rank = rank = min(settings.rank, dim - 1)
         self._floor, self._excess = _SMALLEST_EIGENVALUE, np.full(rank, _SMALLEST_EIGENVALUE)
         # Kaldi's starting directions: row r has the columns r, r + rank, ..., and its first is a little larger.
         directions = (np.arange(dim) % rank == np.arange(rank)[:, None]) + 0.1 * np.eye(rank, dim)
@@ -146,7 +147,7 @@ class Estimator:
         self._calls += turns
 
     def _is_due(self, turn: int) -> bool:
-        return max(self._calls + turn - _EAGER_CALLS, 0) % self._component.update_period == 0
+        return max(self._calls + turn - _EAGER_CALLS, 0) % self._settings.update_period == 0
 
     def _compute_shrinkage(self) -> Array:
         smoothing = self._floor * (1 + self._alpha) + self._alpha * self._excess.sum() / self._dim
@@ -159,11 +160,11 @@ class Estimator:
 
     def _refine(self, count: int, correlation: Array, squared_norm: Array) -> tuple[Array, Array]:
         """One step of the power method on the covariance, after mixing in that of `count` new rows."""
-        component = self._component
-        if component.num_minibatches_history:
-            rate = 1 / component.num_minibatches_history
+        settings = self._settings
+        if settings.num_minibatches_history:
+            rate = 1 / settings.num_minibatches_history
         else:
-            rate = min(-math.expm1(-count / component.num_samples_history), _FASTEST_FORGETTING)
+            rate = min(-math.expm1(-count / settings.num_samples_history), _FASTEST_FORGETTING)
         # R times the mixed covariance.
         images = self._directions * ((1 - rate) * (self._excess + self._floor))[:, None]
         images += correlation * (rate / count / np.sqrt(self._shrinkage))[:, None]
@@ -197,55 +198,57 @@ Direction = tuple[dict[str, Tensor], Tensor]
 
 
 class NaturalGradient:
-    """The two estimators of a component. A side of dimension 1 has nothing to precondition."""
+    """The estimators of one `Preconditioning`. A side of dimension 1 has nothing to precondition."""
 
-    def __init__(self, name: str, component: MatrixComponent) -> None:
-        self._has_bias, self._pools_uses = "bias" in component.parameters(), component.pools_uses
-        outputs, inputs = component.weights.shape
-        sides = (
-            ("in", inputs + self._has_bias, component.rank_in, component.alpha_in),
-            ("out", outputs, component.rank_out, component.alpha_out),
-        )
+    def __init__(self, name: str, declared: Preconditioning, arrays: Mapping[str, Array]) -> None:
+        self.parameters, self._pools_uses = declared.parameters, declared.pools_uses
+        self._units = len(np.atleast_2d(arrays[self.parameters[0]]))
+        ends = list(accumulate(arrays[parameter].size // self._units for parameter in self.parameters))
+        self._spans = [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
         self._input, self._output = (
-            Estimator(f"{name}.{side}", component, dim, rank, alpha) if dim > 1 else None
-            for side, dim, rank, alpha in sides
+            Estimator(f"{name}.{self.parameters[0]}.{side}", settings, dim) if settings and dim > 1 else None
+            for side, settings, dim in (("in", declared.columns, ends[-1]), ("out", declared.rows, self._units))
         )
 
     def precondition(
         self, uses: Sequence[Use], gradients: dict[Tensor, Tensor], observations: Observations
     ) -> list[Direction]:
-        """The directions that add up to the component's. Notes its estimators in `observations`.
-
-        An affine component learns from the rows of its input and of its output's gradient. Any other, such as a
-        convolution, learns from the rows and then the columns of its own gradient.
-        """
+        """The directions that add up to that of `parameters`. Notes its estimators in `observations`."""
         groups = [uses] if self._pools_uses else [[use] for use in reversed(uses)]
         directions = []
         for turn, group in enumerate(groups):
-            plain = summed_gradients(group, gradients)
-            units, columns = plain["weights"].shape
-            matrix = concatenate([gradient.reshape(units, -1) for gradient in plain.values()])
-            factor, affine = matrix.constant(1), [use.affine for use in group if use.affine]
+            plain = summed_gradients(group, gradients, self.parameters)
+            matrix = concatenate([gradient.reshape(self._units, -1) for gradient in plain.values()])
+            factor, (inputs, outputs) = matrix.constant(1), self._samples(group, gradients)
             if self._input:
-                samples = Samples([inputs for inputs, _ in affine], self._has_bias) if affine else _rows(matrix)
+                samples = inputs or _rows(matrix)
                 basis, own = self._input.observe(samples, turn, group is groups[-1])
                 matrix, factor = matrix - matrix @ basis.transpose() @ basis, factor * own
                 observations[self._input] = (len(groups), samples.rows)
             if self._output:
-                samples = Samples.of_rows([gradients[y] for _, y in affine]) if affine else _rows(matrix.transpose())
+                samples = outputs or _rows(matrix.transpose())
                 basis, own = self._output.observe(samples, turn, group is groups[-1])
                 matrix, factor = matrix - basis.transpose() @ (basis @ matrix), factor * own
                 observations[self._output] = (len(groups), samples.rows)
-            changes = {"weights": matrix.slice(1, range(columns))}
-            if self._has_bias:
-                changes["bias"] = matrix.slice(1, range(columns, columns + 1)).reshape(units)
+            parts = zip(plain.items(), self._spans, strict=True)
+            changes = {name: matrix.slice(1, span).reshape(*gradient.shape) for (name, gradient), span in parts}
             directions.append((changes, factor))
         return directions
 
+    def _samples(self, uses: Sequence[Use], gradients: dict[Tensor, Tensor]) -> tuple[Samples | None, Samples | None]:
+        """What each side learns from, where that is not the summed gradient."""
+        if self.parameters[0] in uses[0].per_row:
+            rows = [gradients[use.per_row[self.parameters[0]]] for use in uses]
+            return Samples.of_rows([own.reshape(own.shape[0], -1, own.shape[-1]) for own in rows]), None
+        if products := [use.affine for use in uses if use.affine]:
+            inputs = Samples([inputs for inputs, _ in products], with_ones=len(self.parameters) > 1)
+            return inputs, Samples.of_rows([gradients[output] for _, output in products])
+        return None, None
 
-def summed_gradients(uses: Sequence[Use], gradients: dict[Tensor, Tensor]) -> dict[str, Tensor]:
+
+def summed_gradients(uses: Sequence[Use], gradients: dict[Tensor, Tensor], names: Sequence[str]) -> dict[str, Tensor]:
     """By parameter."""
-    return {name: add_all(gradients[use.parameters[name]] for use in uses) for name in uses[0].parameters}
+    return {name: add_all(gradients[use.parameters[name]] for use in uses) for name in names}
 
 
 def _rows(matrix: Tensor) -> Samples:

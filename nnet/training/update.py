@@ -36,9 +36,9 @@ class UpdateRule:
         rates = [component.learning_rate for component in self.components.values()]
         self.learning_rates = Buffer.holding("learning_rates", np.array(rates))
         self._natural_gradients = {
-            name: NaturalGradient(name, component)
+            name: [NaturalGradient(name, declared, component.parameters()) for declared in component.preconditioning()]
             for name, component in self.components.items()
-            if isinstance(component, MatrixComponent) and component.is_preconditioned
+            if not component.is_gradient
         }
         self._velocities = {
             (name, attribute): Buffer(f"{name}.{attribute}.velocity", array.shape)
@@ -54,15 +54,16 @@ class UpdateRule:
         changes: dict[str, dict[str, Tensor]] = {}
         for number, (name, component) in enumerate(self.components.items()):
             rate = Tensor.read(graph, self.learning_rates).slice(0, range(number, number + 1))
-            if not (uses := trace.uses.get(name)):
-                directions = []
-            elif name in self._natural_gradients:
-                directions = self._natural_gradients[name].precondition(uses, gradients, observations)
-            else:
-                directions = [(summed_gradients(uses, gradients), rate.constant(1))]
+            directions = []
+            if uses := trace.uses.get(name):
+                plain = list(component.parameters())
+                for natural_gradient in self._natural_gradients.get(name, ()):
+                    directions += natural_gradient.precondition(uses, gradients, observations)
+                    plain = [attribute for attribute in plain if attribute not in natural_gradient.parameters]
+                directions.append((summed_gradients(uses, gradients, plain), rate.constant(1)))
             changes[name] = {}
             for attribute in component.parameters():
-                terms = [direction[attribute] * (rate * factor) for direction, factor in directions]
+                terms = [own[attribute] * (rate * factor) for own, factor in directions if attribute in own]
                 if component.l2_regularize:
                     terms.append(
                         self._read(graph, name, attribute) * (rate * l2_scale * (-2 * component.l2_regularize))

@@ -10,7 +10,7 @@ from nnet.io.tokens import Reader, Writer
 from nnet.model.config import build_network
 from nnet.model.files import write_network
 from tests.model.kaldi_models import assert_same_info, our_copy, single_component
-from tests.random_networks import COMPONENT_EXAMPLES, example_lines
+from tests.random_networks import example_lines
 
 GRAPH = "input-node name=input dim=1\noutput-node name=output input=input\n"
 CONVOLUTION = "type=TimeHeightConvolutionComponent num-filters-in=2 num-filters-out=2 height-in=3"
@@ -27,7 +27,7 @@ def read(data, binary=False):
 
 
 def test_every_type_has_examples():
-    assert COMPONENT_EXAMPLES.keys() == COMPONENT_TYPES.keys()
+    assert [name for name, kind in COMPONENT_TYPES.items() if "examples" not in vars(kind)] == []
 
 
 @pytest.mark.parametrize("binary", [True, False])

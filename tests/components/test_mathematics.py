@@ -58,7 +58,7 @@ def compile_with_gradients(config, backend, mode=TRAINING, frames=(0, 1, 2, 4, 7
         state.parameter(component, name): gradient.export(name)
         for component, uses in trace.uses.items()
         if uses
-        for name, gradient in summed_gradients(uses, gradients).items()
+        for name, gradient in summed_gradients(uses, gradients, list(state.components[component].parameters())).items()
     }
     stored = output.export("output")
     return Compiled(lower(graph), objective, stored, exported)

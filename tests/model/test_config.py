@@ -7,7 +7,7 @@ from nnet.model.config import build_network, node_line, read_config
 from nnet.model.descriptors import MAX_NESTING, parse_descriptor
 from nnet.model.files import write_network
 from nnet.model.info import info_lines
-from tests.random_networks import COMPONENT_EXAMPLES, random_network
+from tests.random_networks import LAYER_TYPES, random_network
 
 INPUT = "input-node name=input dim=4"
 OUTPUT = "output-node name=output input=input"
@@ -139,7 +139,7 @@ def test_only_the_seed_decides_the_parameters(tmp_path):
 def test_random_networks_cover_every_type_and_form():
     text = "".join(random_network(seed).config for seed in range(60))
     forms = ["Append", "Sum", "Failover", "IfDefined", "Const", "Scale", "Offset", "Round", "ReplaceIndex", "Switch"]
-    assert [word for word in [*COMPONENT_EXAMPLES, *forms, "dim-range-node"] if word not in text] == []
+    assert [word for word in [*LAYER_TYPES, *forms, "dim-range-node"] if word not in text] == []
 
 
 def test_random_networks_leave_out_what_is_switched_off():
