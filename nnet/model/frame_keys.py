@@ -18,6 +18,7 @@ _X_SHIFT = 20
 T_RANGE = range(-(2**26), 2**26)
 X_RANGE = range(-(2**15), 2**15)
 N_RANGE = range(2**20)
+NO_FRAMES: Keys = np.zeros(0, np.int64)
 
 
 def _in_range(axis: str, values: ArrayLike, allowed: range) -> Keys:
@@ -59,7 +60,7 @@ def check_times(sorted_keys: Keys) -> None:
 def union(groups: Sequence[Keys]) -> Keys:
     """Every key that is in any group, once, sorted."""
     if not groups:
-        return np.zeros(0, np.int64)
+        return NO_FRAMES
     keys = np.concatenate(groups, dtype=np.int64)
     keys.sort(kind="stable")  # merges sorted runs in linear time
     first = np.ones(len(keys), bool)
@@ -73,6 +74,12 @@ def lookup(sorted_keys: Keys, keys: Keys) -> Keys:
         return np.full(keys.shape, -1, np.int64)
     positions = sorted_keys.searchsorted(keys)
     return np.where(sorted_keys.take(positions, mode="clip") == keys, positions, -1)
+
+
+def contains(sorted_keys: Keys, keys: Keys) -> NDArray[np.bool_]:
+    if len(sorted_keys) == 0:
+        return np.zeros(keys.shape, bool)
+    return np.equal(sorted_keys.take(sorted_keys.searchsorted(keys), mode="clip"), keys)
 
 
 def describe(sorted_keys: Keys, max_runs: int = 4) -> str:

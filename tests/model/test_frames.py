@@ -218,11 +218,12 @@ def test_an_absent_input_and_an_unknown_output_are_named():
     "feedback",
     ["Sum(Offset(input, -2), IfDefined(Offset(b, -1)))", "Sum(input, Failover(Offset(b, -1), Offset(input, -2)))"],
 )
-def test_a_recurrence_has_a_context_but_no_plan(feedback):
+def test_a_recurrence_has_a_context_and_a_plan(feedback):
     network = network_of("Append(Offset(b, 1), a)", *identity("a", feedback), *identity("b", "a"))
     assert simple_context(network) == (2, 1 if "Failover" in feedback else 0)
-    with pytest.raises(NnetError, match=r"recurrent \((a -> b -> a|b -> a -> b)\)"):
-        plan_frames(network, {"input": pack(range(9))}, {"output": pack([4])})
+    plans = plan_frames(network, {"input": pack(range(9))}, {"output": pack([4])})
+    assert [plan.cycle for plan in plans.values()] == [(), ("a", "b"), ("a", "b"), ()]
+    assert triples(plans["a"].frames) == [(t, 0, 0) for t in range(2, 6)]
 
 
 def test_a_context_beyond_the_largest_window_is_refused():
