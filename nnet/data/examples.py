@@ -107,14 +107,14 @@ def write_example(writer: Writer, example: Example, feature_ends: list[int] | No
         writer.token("<I1V>")
         writer.integer(len(part.indexes))
         writer.raw(encode_indexes(part.indexes) if writer.binary else format_indexes(part.indexes))
-        _write_features(writer, part.features)
+        write_features(writer, part.features)
         if feature_ends is not None:
             feature_ends.append(writer.offset)
         writer.raw(END_OF_IO + b" ")
     writer.token("</Nnet3Eg>")
 
 
-def _write_features(writer: Writer, features: Features) -> None:
+def write_features(writer: Writer, features: Features) -> None:
     if not isinstance(features, SparseMatrix):
         writer.matrix(features)
     elif writer.binary:

@@ -4,15 +4,14 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnet.data.chunking import Chunk, Splitter
-from nnet.data.examples import Example, ExampleIo
-from nnet.data.indexes import time_indexes
-from nnet.data.records import Layout, Record, pack, payload_of
+from nnet.data.examples import Features
+from nnet.data.records import Form, Layouts, Record
 from nnet.data.shuffling import seeded
 from nnet.data.sparse import SparseMatrix, encode_blocks
 from nnet.errors import NnetError, located
@@ -31,7 +30,7 @@ _VALUES_AT_ONCE = 1 << 20  # Context repeats each frame many times, so a long ut
 class ExtractionOptions:
     """The options of nnet-get-egs, under the same names. An empty `num_frames` means whole utterances."""
 
-    num_pdfs: int
+    target_dim: int  # --num-pdfs or --num-targets. Dense targets may leave it open, as -1.
     num_frames: Sequence[int] = (1,)
     num_frames_overlap: int = 0
     frame_subsampling_factor: int = 1
@@ -54,24 +53,24 @@ class Extractor:
     def __init__(
         self,
         options: ExtractionOptions,
-        posteriors: RandomAccessTable[Posterior],
+        targets: RandomAccessTable[Posterior] | RandomAccessTable[Matrix],
         ivectors: RandomAccessTable[Matrix] | None = None,
     ) -> None:
         self._options = options
-        self._posteriors = posteriors
+        self._targets = targets
         self._ivectors = ivectors
         self._generator = seeded(options.srand)
         self._splitter = Splitter(
             options.num_frames, options.num_frames_overlap, options.frame_subsampling_factor, self._generator
         )
-        self._layouts: dict[tuple[object, ...], Layout] = {}
+        self._layouts = Layouts()
         self._chunk_sizes: Counter[int] = Counter()
         self._utterances = self._frames = self._skipped = 0
 
     def examples(self, utterance: str, features: Matrix | CompressedMatrix) -> Iterator[tuple[str, Record]]:
         """An utterance's examples, keyed by its name and their first frames."""
         try:
-            posterior = self._find_posterior(utterance, len(features))
+            targets = self._find_targets(utterance, len(features))
             ivectors = self._find_ivectors(utterance, len(features))
             chunks = self._splitter.chunks(len(features))
             if not chunks:
@@ -84,11 +83,11 @@ class Extractor:
         self._frames += len(features)
         self._chunk_sizes.update(chunk.frames for chunk in chunks)
         with located(f"utterance '{utterance}'"):
-            for what, values in (("features", features), ("i-vectors", ivectors), ("weights", posterior.values)):
+            weights = targets.values if isinstance(targets, Posterior) else targets
+            for what, values in (("features", features), ("i-vectors", ivectors), ("targets", weights)):
                 if isinstance(values, np.ndarray) and not np.isfinite(values).all():
                     raise NnetError(f"the {what} hold NaN or infinity")
-            labels = SparseMatrix.of(posterior, self._options.num_pdfs)
-            records = self._cut(chunks, features, ivectors, labels)
+            records = self._cut(chunks, features, ivectors, self._prepare(targets, chunks))
             for chunk, record in zip(chunks, records, strict=True):
                 yield f"{utterance}-{chunk.first}", record
 
@@ -105,14 +104,14 @@ class Extractor:
         if self._skipped:
             logger.warning("Skipped %d of %d utterances", self._skipped, self._skipped + self._utterances)
 
-    def _find_posterior(self, utterance: str, length: int) -> Posterior:
-        posterior = self._posteriors.get(utterance)
-        if posterior is None:
+    def _find_targets(self, utterance: str, length: int) -> Posterior | Matrix:
+        targets = self._targets.get(utterance)
+        if targets is None or (isinstance(targets, np.ndarray) and targets.size == 0):
             raise _Skipped("it has no labels")
         expected = -(-length // self._options.frame_subsampling_factor)
-        if abs(len(posterior) - expected) > self._options.targets_length_tolerance:
-            raise _Skipped(f"its {length} frames need {expected} labels, and it has {len(posterior)}")
-        return posterior
+        if abs(len(targets) - expected) > self._options.targets_length_tolerance:
+            raise _Skipped(f"its {length} frames need {expected} labels, and it has {len(targets)}")
+        return targets
 
     def _find_ivectors(self, utterance: str, length: int) -> Matrix | None:
         if self._ivectors is None:
@@ -125,18 +124,29 @@ class Extractor:
             raise _Skipped(f"it has {length} frames, and its i-vectors span {spanned}")
         return ivectors
 
+    def _prepare(self, targets: Posterior | Matrix, chunks: list[Chunk]) -> SparseMatrix | Matrix:
+        """A label's weight is shared among the chunks that hold its frame. Dense targets stay as they are."""
+        dim, step = self._options.target_dim, self._options.frame_subsampling_factor
+        if isinstance(targets, np.ndarray):
+            if dim >= 0 and targets.shape[1] != dim:
+                raise NnetError(f"the targets have dimension {targets.shape[1]}, but --num-targets={dim}")
+            return targets
+        labels = SparseMatrix.of(targets, dim)
+        edges = np.array([(chunk.first // step, (chunk.first + chunk.frames) // step) for chunk in chunks])
+        opened, closed = (np.bincount(side, minlength=max(edges.max(), len(labels)) + 1) for side in edges.T)
+        holders = np.cumsum(opened - closed)[: len(labels)]
+        return labels.scaled(1.0 / np.maximum(holders, 1)).canonical()
+
     def _cut(
-        self, chunks: list[Chunk], features: Matrix | CompressedMatrix, ivectors: Matrix | None, labels: SparseMatrix
+        self,
+        chunks: list[Chunk],
+        features: Matrix | CompressedMatrix,
+        ivectors: Matrix | None,
+        targets: SparseMatrix | Matrix,
     ) -> Iterator[Record]:
         """Neighbouring chunks of one size and context are cut together."""
         options = self._options
         step = options.frame_subsampling_factor
-        # An output frame's weight is shared among the chunks that hold it.
-        edges = np.array([(chunk.first // step, (chunk.first + chunk.frames) // step) for chunk in chunks])
-        opened, closed = (np.bincount(side, minlength=max(edges.max(), len(labels)) + 1) for side in edges.T)
-        holders = np.cumsum(opened - closed)[: len(labels)]
-        labels = labels.scaled(1.0 / np.maximum(holders, 1)).canonical()
-
         lefts, rights = [options.left_context] * len(chunks), [options.right_context] * len(chunks)
         if options.left_context_initial >= 0:
             lefts[0] = options.left_context_initial
@@ -150,38 +160,28 @@ class Extractor:
             at_once = 1 + _VALUES_AT_ONCE // ((left + frames + right) * max(1, features.shape[1]))
             for start in range(done, stop, at_once):
                 firsts = all_firsts[start : min(stop, start + at_once)]
-                inputs = {"input": (-left, self._take(features, firsts[:, None] + np.arange(-left, frames + right)))}
+                parts = [self._take("input", -left, 1, features, firsts[:, None] + np.arange(-left, frames + right))]
                 if ivectors is not None:
                     # Kaldi draws the frame from a span as long as the utterance, starting at the chunk's input.
                     drawn = firsts - left + [self._generator.randrange(len(features)) for _ in firsts]
-                    inputs["ivector"] = 0, self._take(ivectors, drawn[:, None] // options.online_ivector_period)
-                yield from self._records(inputs, labels, firsts[:, None] // step + np.arange(frames // step))
+                    parts.append(self._take("ivector", 0, 1, ivectors, drawn[:, None] // options.online_ivector_period))
+                parts.append(
+                    self._take("output", 0, step, targets, firsts[:, None] // step + np.arange(frames // step))
+                )
+                forms, payloads = zip(*parts, strict=True)
+                layout = self._layouts.get(forms, [own[0] for own in payloads])
+                yield from zip(repeat(layout), zip(*payloads, strict=True))
             done = stop
 
     def _take(
-        self, matrix: Matrix | CompressedMatrix, rows: NDArray[np.int64]
-    ) -> Sequence[Matrix] | Sequence[CompressedMatrix]:
-        """A matrix for each row of `rows`. The first and last frames stand in for those beyond them."""
+        self, name: str, first_time: int, step: int, matrix: Features, rows: NDArray[np.int64]
+    ) -> tuple[Form, list[bytes]]:
+        """A payload for each row of `rows`. Beyond the ends, labels are empty and a matrix repeats its edge."""
+        shape = rows.shape[1], matrix.shape[1]
+        if isinstance(matrix, SparseMatrix):
+            return Form(name, "SM", shape, first_time, step), encode_blocks(matrix.take_rows(rows.ravel()), shape[0])
         rows = np.minimum(np.maximum(rows, 0), len(matrix) - 1)
-        if isinstance(matrix, CompressedMatrix):
-            return matrix.take_rows(rows)
-        return compress_stack(matrix[rows]) if self._options.compress else list(matrix[rows])
-
-    def _records(
-        self,
-        inputs: dict[str, tuple[int, Sequence[Matrix] | Sequence[CompressedMatrix]]],
-        labels: SparseMatrix,
-        label_rows: NDArray[np.int64],
-    ) -> Iterator[Record]:
-        """`inputs` gives each name its first t and a matrix a chunk; `label_rows` is [chunks, output frames]."""
-        outputs = label_rows.shape[1]
-        first = [(name, time, matrices[0]) for name, (time, matrices) in inputs.items()]
-        key = outputs, *((time, matrix.shape, getattr(matrix, "token", "FM")) for _, time, matrix in first)
-        if key not in self._layouts:
-            io = [ExampleIo(name, time_indexes(time, len(matrix)), matrix) for name, time, matrix in first]
-            times = time_indexes(0, outputs, self._options.frame_subsampling_factor)
-            self._layouts[key], _ = pack(Example([*io, ExampleIo("output", times, labels.take_rows(label_rows[0]))]))
-        layout = self._layouts[key]
-        payloads = [list(map(payload_of, matrices)) for _, matrices in inputs.values()]
-        payloads.append(encode_blocks(labels.take_rows(label_rows.ravel()), outputs))
-        return ((layout, parts) for parts in zip(*payloads, strict=True))
+        if isinstance(matrix, np.ndarray) and not self._options.compress:
+            return Form(name, "FM", shape, first_time, step), [block.tobytes() for block in matrix[rows]]
+        blocks = matrix.take_rows(rows) if isinstance(matrix, CompressedMatrix) else compress_stack(matrix[rows])
+        return Form(name, blocks[0].token, shape, first_time, step), [block.payload for block in blocks]

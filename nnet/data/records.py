@@ -9,12 +9,13 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnet.data.examples import END_OF_IO, Example, ExampleIo, Features, read_example, write_example
-from nnet.data.indexes import Indexes
+from nnet.data.indexes import Indexes, time_indexes
 from nnet.data.sparse import SparseMatrix, decode_rows, encode_rows, row_mark
 from nnet.io.codecs import Codec
 from nnet.io.compressed import CompressedMatrix, decompress
@@ -103,9 +104,9 @@ def pack(example: Example) -> Record:
     data = stream.getvalue()
     fields, sizes = [], []
     for part in example.io:
-        token, size = _storage(part.features)
-        fields.append(Field(part.name, part.indexes, token, (len(part.features), part.features.shape[1])))
-        sizes.append(size)
+        shape = len(part.features), part.features.shape[1]
+        fields.append(Field(part.name, part.indexes, token_of(part.features), shape))
+        sizes.append(_payload_size(part.features))
     cuts = [cut for end, size in zip(ends, sizes, strict=True) for cut in (end - size, end)]
     *pieces, tail = [data[start:stop] for start, stop in pairwise([0, *cuts, len(data)])]
     return Layout(fields, pieces[::2], sizes, tail), tuple(pieces[1::2])
@@ -115,6 +116,39 @@ def unpack(record: Record) -> Example:
     layout, payloads = record
     parts = zip(layout.fields, payloads, strict=True)
     return Example([ExampleIo(field.name, field.indexes, field.features(payload)) for field, payload in parts])
+
+
+class Form(NamedTuple):
+    """A field whose rows are evenly spaced frames of one sequence."""
+
+    name: str
+    token: str
+    shape: tuple[int, int]
+    first_time: int = 0
+    step: int = 1
+
+
+class Layouts:
+    """The layouts of new examples, each made once."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Form, ...], Layout] = {}
+
+    def get(self, forms: tuple[Form, ...], payloads: Sequence[bytes]) -> Layout:
+        """`payloads` are those of any one example of these forms."""
+        if forms not in self._known:
+            io = []
+            for (name, token, shape, first_time, step), payload in zip(forms, payloads, strict=True):
+                field = Field(name, time_indexes(first_time, shape[0], step), token, shape)
+                io.append(ExampleIo(name, field.indexes, field.features(payload)))
+            self._known[forms], _ = pack(Example(io))
+        return self._known[forms]
+
+
+def token_of(features: Features) -> str:
+    if isinstance(features, SparseMatrix):
+        return "SM"
+    return features.token if isinstance(features, CompressedMatrix) else "FM"
 
 
 def payload_of(features: Features) -> bytes:
@@ -155,13 +189,10 @@ def _write_record(writer: Writer, record: Record) -> None:
         write_example(writer, unpack(record))
 
 
-def _storage(features: Features) -> tuple[str, int]:
-    """The token of the binary form, and the size of its payload."""
+def _payload_size(features: Features) -> int:
     if isinstance(features, SparseMatrix):
-        return "SM", int(features.row_offsets()[-1])
-    if isinstance(features, CompressedMatrix):
-        return features.token, len(features.payload)
-    return "FM", 4 * features.size
+        return int(features.row_offsets()[-1])
+    return len(features.payload) if isinstance(features, CompressedMatrix) else 4 * features.size
 
 
 def _shape_inside(field: Field) -> tuple[bytes, int]:

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from nnet.errors import NnetError
 from nnet.io.posteriors import CELL, Posterior, decode_pairs, encode_pairs, format_pairs, parse_pairs, starts_of
+from nnet.io.tokens import Reader
 
 # A binary row is this mark (a token and the number of columns), then the cells of a posterior's frame.
 _MARK = struct.Struct("<3sbi")
 _ROW_BYTES = _MARK.size + CELL.itemsize
+_ROW_HEAD = struct.Struct(f"<{_MARK.size}sxi")
 _PAIR_BYTES = 2 * CELL.itemsize
 _TEXT_ROW = rb"\s*+dim=([0-9]{1,9})\s*+\[([^][]*+)\]"
 _TEXT_MATRIX = rb"\s*+rows=([0-9]{1,9})((?:\s*+dim=[0-9]{1,9}\s*+\[[^][]*+\])*+)\s*+"
@@ -116,6 +118,26 @@ def decode_rows(encoded: bytes, rows: int) -> SparseMatrix:
     if len(offsets) != rows + 1 or misfit.any() or (starts[1:] < starts[:-1]).any():
         raise damaged
     return SparseMatrix.of(decode_pairs(np.frombuffer(encoded.replace(mark, b""), CELL), starts), columns)
+
+
+def read_encoded_rows(reader: Reader, rows: int) -> bytes:
+    """What `decode_rows` takes, where no closing token marks its end. Each row is found through the one before."""
+    size = 0
+    for _ in range(rows):
+        if not reader.fill(size + _ROW_BYTES):
+            raise reader.error("the input is truncated inside a sparse matrix")
+        mark, count = _ROW_HEAD.unpack_from(reader.buffer, reader.position + size)
+        if count < 0 or not mark.startswith(b"SV "):
+            raise reader.error("a row of a sparse matrix is damaged")
+        size += _ROW_BYTES + count * _PAIR_BYTES
+    return reader.raw(size)
+
+
+def read_text_sparse(reader: Reader) -> SparseMatrix:
+    """A matrix that no closing token follows: it ends with the bracket of its last row."""
+    header = re.fullmatch(rb"rows=([0-9]{1,9})", reader.peek_word())
+    body = b"".join(reader.until(b"]") + b"]" for _ in range(int(header[1]) if header else 0))
+    return reader.parsed(parse_sparse, body)
 
 
 def format_sparse(matrix: SparseMatrix) -> bytes:

@@ -31,7 +31,7 @@ class Codec(Generic[T]):
     always_text: bool = False
 
 
-def _select(value: NDArray[Any] | CompressedMatrix, ranges: str) -> NDArray[Any]:
+def select_range(value: NDArray[Any] | CompressedMatrix, ranges: str) -> NDArray[Any]:
     array = value.dense() if isinstance(value, CompressedMatrix) else value
     invalid = NnetError(f"the range [{ranges}] is not valid for size {' x '.join(map(str, array.shape))}")
     parts = ranges.split(",")
@@ -86,12 +86,12 @@ def _write_real(writer: Writer, value: float) -> None:
 
 
 # The three matrix codecs read every stored form: float, double and compressed.
-MATRIX: Codec[NDArray[np.float32]] = Codec(Reader.matrix, Writer.matrix, _select)
+MATRIX: Codec[NDArray[np.float32]] = Codec(Reader.matrix, Writer.matrix, select_range)
 DOUBLE_MATRIX: Codec[NDArray[np.float64]] = Codec(
-    lambda reader: reader.matrix(np.float64), lambda writer, matrix: writer.matrix(matrix, np.float64), _select
+    lambda reader: reader.matrix(np.float64), lambda writer, matrix: writer.matrix(matrix, np.float64), select_range
 )
-STORED_MATRIX: Codec[NDArray[np.float32] | CompressedMatrix] = Codec(Reader.stored_matrix, Writer.matrix, _select)
-VECTOR: Codec[NDArray[np.float32]] = Codec(Reader.vector, Writer.vector, _select)
+STORED_MATRIX: Codec[NDArray[np.float32] | CompressedMatrix] = Codec(Reader.stored_matrix, Writer.matrix, select_range)
+VECTOR: Codec[NDArray[np.float32]] = Codec(Reader.vector, Writer.vector, select_range)
 POSTERIOR: Codec[Posterior] = Codec(read_posterior, write_posterior)
 INTEGER_VECTOR: Codec[NDArray[np.int32]] = Codec(_read_integer_vector, _write_integer_vector)
 REAL: Codec[float] = Codec(_read_real, _write_real)

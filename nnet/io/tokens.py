@@ -223,6 +223,17 @@ class Writer:
             for piece in text.format_matrix(array):
                 self.raw(piece)
 
+    def symmetric_matrix(self, matrix: NDArray[Any]) -> None:
+        """The lower triangle, in single precision."""
+        rows = [row[: number + 1] for number, row in enumerate(np.asarray(matrix, np.float32))]
+        if self.binary:
+            self.token("FP")
+            self.integer(len(rows))
+            self.raw(b"".join(row.tobytes() for row in rows))
+        else:
+            lines = (text.REAL_FORMAT * len(row) % tuple(row.tolist()) for row in rows)
+            self.raw(b"[\n%b]\n" % b"\n".join(lines))
+
     def _integers(self, items: NDArray[np.int32], item_format: bytes) -> None:
         if self.binary:
             self.integer(len(items))

@@ -6,11 +6,14 @@ import pytest
 
 from nnet.cli.main import run
 from nnet.data.examples import EXAMPLE
+from nnet.data.shuffling import sampled
 from nnet.io.codecs import MATRIX
 from nnet.io.tables import read_table
 from tests.io.tables import FIXTURES, write_table
 
 GET = "get-egs --num-pdfs=7"
+DENSE = "get-egs-dense-targets"
+SIMPLE = "get-egs-simple"
 INPUTS = "ark:matrices.ark ark:posteriors.ark"
 
 
@@ -23,6 +26,8 @@ def among_fixtures(tmp_path, monkeypatch):
     Path("names").write_text("".join(f"{key} output-{number % 2}\n" for number, key in enumerate(keys)))
     ivectors = [(key, matrix[:1]) for key, matrix in read_table("ark:matrices.ark", MATRIX)]
     write_table("ark:ivectors", MATRIX, ivectors[:1] + ivectors[2:])
+    write_table("ark:short", MATRIX, [(key, matrix[1:, :2]) for key, matrix in read_table("ark:matrices.ark", MATRIX)])
+    Path("classes").write_text("b rows=1 dim=4 [ 3 1 ] \n\na rows=2 dim=4 [ 0 0.5 2 0.5 ] dim=4 [ ] \n")
 
 
 def output_of(command):
@@ -61,6 +66,20 @@ def test_fixtures(command, expected):
         f"{GET} --num-frames=4 --left-context=3 --compress=false ark:CM.ark ark:posteriors.ark",
         f"{GET} --num-frames=2 --left-context=3 ark:CM2.ark ark:posteriors.txt",
         f"{GET} --num-frames=2 --right-context=9 ark:CM3.ark ark,s,cs:posteriors.ark",
+        f"{DENSE} --num-frames=4 --left-context=3 --right-context-final=9 ark:matrices.ark ark:CM.ark",
+        f"{DENSE} --num-frames=-1 --num-targets=2 ark:CM.ark ark:short",
+        f"{DENSE} --num-frames=8 --num-frames-overlap=4 --compress=false ark:matrices.ark ark:short",
+        f"{DENSE} --num-frames=4 --targets-length-tolerance=20 --frame-subsampling-factor=2 ark:CM2.ark ark:short",
+        f"{DENSE} --num-frames=2 --ivectors=ark:ivectors ark:matrices.ark ark:CM3.ark",
+        f"{SIMPLE} input=ark:CM.ark",
+        f"{SIMPLE} z=ark:matrices.ark ivector=ark:ivectors 100%=ark:CM2.ark output=ark,o:CM3.ark",
+        f"{SIMPLE} output=ark:classes input=ark:CM.ark",
+        "subset-egs ark:egs.ark",
+        "subset-egs --n=9 --srand=3 ark:egs.txt",
+        "subset-egs --n=4 ark:egs.ark",
+        "subset-egs --n=1 ark:egs.ark",
+        "subset-egs --n=0 ark:egs.ark",
+        "subset-egs --n=3 --randomize-order=false ark:egs.ark",
         "copy-egs ark:egs.txt",
         "copy-egs --keep-proportion=2 --frame-shift=200 ark:egs.ark",
         "copy-egs --frame=0 --left-context=0 --right-context=0 ark:egs.ark",
@@ -80,11 +99,30 @@ def test_kaldis_bytes(command, kaldi):
 
 
 @pytest.mark.parametrize("count", [2, 1000, 1001, 65536])
-def test_shuffling_gives_kaldis_order(count, kaldi):
+def test_shuffling_and_sampling_give_kaldis_order(count, kaldi):
     example = Path("trimmed.ark").read_bytes().split(b" ", 1)[1].split(b"</Nnet3Eg> ")[0] + b"</Nnet3Eg> "
     Path("many").write_bytes(b"".join(b"%d %b" % (number, example) for number in range(count)))
     expected = kaldi("nnet3-shuffle-egs", "--srand=7", "ark:many", "ark:-").stdout
     assert output_of("shuffle-egs --srand=7 ark:many") == expected
+    assert output_of("subset-egs --n=50 ark:many") == kaldi("nnet3-subset-egs", "--n=50", "ark:many", "ark:-").stdout
+
+
+def test_simple_examples_from_sparse_tables_and_ranges(kaldi):
+    kaldi("post-to-smat", "--dim=7", "ark:posteriors.ark", "ark,scp:sparse,sparse.scp")
+    kaldi("copy-feats", "--compress", "ark:matrices.ark", "ark,scp:dense,dense.scp")
+    Path("ranges").write_text(Path("dense.scp").read_text().replace("\n", "[1:2,0:1]\n"))
+    tables = "input=scp:ranges output=ark:sparse again=scp:sparse.scp"
+    assert output_of(f"{SIMPLE} {tables}") == kaldi("nnet3-get-egs-simple", *tables.split(), "ark:-").stdout
+
+
+def test_a_windows_text_table_gives_the_same_examples():
+    Path("windows").write_bytes(b"\xef\xbb\xbf" + Path("classes").read_bytes().replace(b"\n", b"\r\n"))
+    assert output_of(f"{SIMPLE} output=ark:windows") == output_of(f"{SIMPLE} output=ark:classes")
+
+
+def test_a_subset_is_uniform():
+    counts = np.bincount([item for seed in range(-300, 300) for item in sampled(range(10), 3, seed * 7919)[0]])
+    assert np.abs(counts - 180).max() < 45
 
 
 @pytest.mark.parametrize(
@@ -92,6 +130,7 @@ def test_shuffling_gives_kaldis_order(count, kaldi):
     [
         f"{GET} --num-frames=3 {INPUTS}",
         "shuffle-egs --buffer-size=4 ark:egs.ark",
+        "subset-egs --n=3 --randomize-order=false ark:egs.ark",
         "copy-egs --keep-proportion=0.5 ark:egs.ark",
         "copy-egs --frame=random ark:egs.ark",
         "copy-egs --random ark:egs.ark ark:other",
@@ -136,6 +175,20 @@ def test_merging_drops_nothing_unless_told_to(capsys):
         (f"{GET} --num-frames=8,0 {INPUTS}", "--num-frames=8,0"),
         (f"{GET} --num-frames=4 --num-frames-overlap=4 {INPUTS}", "must be less"),
         (f"{GET} --compress=false ark:nan ark:posteriors.ark", "utterance 'b': the features hold NaN"),
+        (f"{DENSE} --num-targets=9 ark:matrices.ark ark:short", "utterance 'a': the targets have dimension 2"),
+        (f"{DENSE} ark:matrices.ark ark:nan", "utterance 'b': the targets hold NaN"),
+        (f"{DENSE} ark:matrices.ark ark:posteriors.ark", "expected a binary matrix"),
+        (f"{SIMPLE} ark:matrices.ark", "NAME=RSPECIFIER"),
+        (f"{SIMPLE} input=matrices.ark", "not a table specifier"),
+        (f"{SIMPLE} input=ark:CM.ark input=ark:CM2.ark", "two tables are named 'input'"),
+        (f"{SIMPLE} input=ark:CM.ark output=ark:empty", "no example was made"),
+        (f"{SIMPLE} input=ark:nan", "nan: key 'b': the matrix holds NaN"),
+        (f"{SIMPLE} input=ark:no-rows", "this is 0 x 0"),
+        (f"{SIMPLE} input=ark:outside", "the label 4 is outside"),
+        (f"{SIMPLE} input=ark:cut-sparse", "truncated inside a sparse matrix"),
+        ("subset-egs --n=2 ark:cut", "cut: key 'grüß-16'"),
+        ("subset-egs ark:empty", "no examples"),
+        ("subset-egs --n=-1 ark:egs.ark", "--n"),
         ("copy-egs ark:cut", "cut: key 'grüß-16'"),
         ("copy-egs ark:matrices.ark", "expected <Nnet3Eg>"),
         ("copy-egs --frame=0 ark:merged.ark", "already merged"),
@@ -150,6 +203,9 @@ def test_merging_drops_nothing_unless_told_to(capsys):
 def test_bad_input_gives_one_error_and_leaves_the_output(command, message, capsys):
     Path("cut").write_bytes(Path("egs.ark").read_bytes()[:-30])
     Path("nan").write_text("b [ 1\n 2\n nan\n 4 ]\n")
+    Path("no-rows").write_text("a [ ]\n")
+    Path("outside").write_text("a rows=1 dim=4 [ 4 1 ]\n")
+    Path("cut-sparse").write_bytes(b"a \0BSM \4\2\0\0\0SV \4\7\0\0\0\4\0\0\0\0SV ")
     Path("empty").touch()
     Path("out").write_text("old")
     assert run([*command.split(), "ark:out"]) == 1

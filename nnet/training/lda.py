@@ -1,0 +1,92 @@
+"""The statistics from which Kaldi estimates an LDA transform."""
+
+import logging
+
+import numpy as np
+
+from nnet.data.sparse import SparseMatrix
+from nnet.errors import NnetError
+from nnet.io.tokens import write_object
+from nnet.tensor.operations import Array
+
+_log = logging.getLogger(__name__)
+
+
+class LdaStatistics:
+    """Each class's weight and weighted sum, and the weighted scatter of all frames, in double precision.
+
+    A weight smaller than `prune_threshold` becomes that threshold or zero, at random, with the same mean.
+    """
+
+    def __init__(self, prune_threshold: float = 0.0, seed: int = 0) -> None:
+        self._threshold = prune_threshold
+        self._random = np.random.default_rng(seed % 2**32) if prune_threshold else None
+        self._counts = np.zeros(0)  # [classes]
+        self._sums = np.zeros((0, 0))  # [classes, dim]
+        self._scatter = np.zeros((0, 0))  # [dim, dim]
+
+    @np.errstate(all="ignore")  # What is not finite is reported as an error.
+    def add(self, features: Array, weights: SparseMatrix | Array) -> None:
+        """`features` is [frames, dim], and `weights` [frames, classes]."""
+        classes, dim = weights.shape[1], features.shape[1]
+        if not self._counts.size:
+            self._counts, self._sums, self._scatter = np.zeros(classes), np.zeros((classes, dim)), np.zeros((dim, dim))
+        if classes != len(self._counts):
+            raise NnetError(f"there are {classes} classes, but earlier examples have {len(self._counts)}")
+        if isinstance(weights, SparseMatrix):
+            totals = self._add_labels(features, weights)
+        else:
+            pruned = self._pruned(weights)
+            self._counts += pruned.sum(axis=0)
+            self._sums += pruned.T @ features
+            totals = pruned.sum(axis=1)
+        # A matrix times its own transpose takes half the work of another product, hence the square roots.
+        for sign in (1, -1):
+            if (rows := np.flatnonzero(sign * totals > 0)).size:
+                scaled = features[rows] * np.sqrt(sign * totals[rows, None])
+                self._scatter += sign * (scaled.T @ scaled)
+
+    def _add_labels(self, features: Array, labels: SparseMatrix) -> Array:
+        """Gives each frame's total weight."""
+        weights = self._pruned(labels.values)
+        kept = np.flatnonzero(weights)
+        rows, classes, weights = labels.pairs.entry_rows()[kept], labels.indices[kept], weights[kept]
+        dim = features.shape[1]
+        self._counts += np.bincount(classes, weights, len(self._counts))
+        places = classes[:, None] * np.intp(dim) + np.arange(dim)
+        np.add.at(self._sums.reshape(-1), places.ravel(), (features[rows] * weights[:, None]).ravel())
+        return np.bincount(rows, weights, len(features))
+
+    def _pruned(self, weights: Array) -> Array:
+        weights = weights.astype(np.float64)
+        if self._random is None:
+            return weights
+        sizes = np.abs(weights)
+        survives = self._random.random(weights.shape) * self._threshold < sizes
+        return np.asarray(np.copysign(np.maximum(sizes, self._threshold), weights) * survives)
+
+    @np.errstate(all="ignore")
+    def write(self, wxfilename: str, binary: bool) -> None:
+        """The file holds the scatter within classes, which loses less to single precision than the total would."""
+        seen = self._counts != 0
+        within = self._scatter - (self._sums[seen].T / self._counts[seen]) @ self._sums[seen]
+        if not all(np.isfinite(part.astype(np.float32)).all() for part in (self._counts, self._sums, within)):
+            raise NnetError("the statistics are not finite: the network's output or a weight is NaN or too large")
+        if not self._counts.sum():
+            raise NnetError(
+                "no statistics were accumulated: no frame has a weight" + " after pruning" * bool(self._threshold)
+            )
+        with write_object(wxfilename, binary) as writer:
+            writer.token("<LDAACCS>")
+            writer.token("<VECSIZE>")
+            writer.integer(len(within))
+            writer.token("<NUMCLASSES>")
+            writer.integer(len(self._counts))
+            writer.token("<ZERO_ACCS>")
+            writer.vector(self._counts)
+            writer.token("<FIRST_ACCS>")
+            writer.matrix(self._sums)
+            writer.token("<SECOND_ACCS>")
+            writer.symmetric_matrix(within)
+            writer.token("</LDAACCS>")
+        _log.info("Accumulated stats, soft frame count = %g.  Wrote to %s", self._counts.sum(), wxfilename)
