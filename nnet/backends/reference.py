@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from nnet.backends.base import Executable, HostBackend
-from nnet.tensor.operations import ELEMENTWISE, Array
-from nnet.tensor.program import Gather, Host, Instruction, Kernel, Operand, Product, Program
+from nnet.tensor.operations import ELEMENTWISE, REDUCTIONS, Array
+from nnet.tensor.program import Host, IndexedSum, Instruction, Kernel, Loop, Operand, Product, Program
 
 
 class ReferenceBackend(HostBackend):
@@ -32,8 +32,13 @@ class ReferenceBackend(HostBackend):
 
         if isinstance(instruction, Host):
             return self._link_host(instruction, program)
-        if isinstance(instruction, Gather):
-            return partial(_gather, view(instruction.source), instruction.rows, view(instruction.output))
+        if isinstance(instruction, Loop):
+            return partial(_call_each, [self._link_instruction(work, program) for work in instruction.unrolled()])
+        if isinstance(instruction, IndexedSum):
+            tables = [view(table) if table else None for table in instruction.tables]
+            return partial(
+                _fold_terms, instruction, list(map(view, instruction.factors)), tables, view(instruction.output)
+            )
         kernel = instruction if isinstance(instruction, Kernel) else instruction.epilogue
         finish = partial(_evaluate, kernel, list(map(view, kernel.inputs)), list(map(view, kernel.outputs)))
         if isinstance(instruction, Product):
@@ -42,8 +47,20 @@ class ReferenceBackend(HostBackend):
         return finish
 
 
-def _gather(source: Array, rows: Array, output: Array) -> None:
-    output[...] = np.where(rows[:, None] >= 0, source[rows], 0)
+def _call_each(calls: list[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
+
+
+def _fold_terms(work: IndexedSum, factors: list[Array], tables: list[Array | None], output: Array) -> None:
+    outer, inner, own = np.indices(work.shape[:3])
+    rows = [own if table is None else np.broadcast_to(table[..., 0], own.shape).astype(int) for table in tables]
+    kept = np.min(rows, axis=0) >= 0
+    terms = np.ones((kept.sum(), work.shape[3]), output.dtype)
+    for factor, read in zip(factors, rows, strict=False):
+        terms *= np.broadcast_to(factor, (*work.shape[:2], *factor.shape[2:]))[outer[kept], inner[kept], read[kept]]
+    output[...] = REDUCTIONS[work.reduction][1]
+    (np.add if work.reduction == "sum" else np.maximum).at(output, (outer[kept], inner[kept], rows[-1][kept]), terms)
 
 
 def _sum_product(product: Product, left: Array, right: Array) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from nnet.cli.program import no_effect, option, refused
+from nnet.cli.program import no_effect, option
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -12,11 +12,16 @@ convert-addition extend-matrices initialize-undefined memory-compression-level m
 optimize-row-ops propagate-in-place remove-assignments snip-row-ops split-row-ops"""
 _INTERNALS = """compiler.cache-capacity compiler.use-shortcut computation.debug debug-computation cuda-cache-memory
 cuda-memory-proportion cuda-use-tensor-cores cuda-use-tf32-compute"""
-_DERIVATIVE_TIMES = {"min-deriv-time": -(2**31), "max-deriv-time": 2**31 - 1, "max-deriv-time-relative": 2**31 - 1}
+_FIRST_TIME, _LAST_TIME = -(2**31), 2**31 - 1
+_DERIVATIVE_TIMES = {
+    "min-deriv-time": (_FIRST_TIME, "No gradient passes through frames before this t."),
+    "max-deriv-time": (_LAST_TIME, "No gradient passes through frames after this t."),
+    "max-deriv-time-relative": (_LAST_TIME, "The same, counted from the last output frame."),
+}
 
 
 def computing_options(trains: bool = False) -> Callable[[F], F]:
-    """Passes `use_gpu` and `num_threads`. The limits on derivative times matter only to a program that trains."""
+    """Passes `use_gpu` and `num_threads`. A program that trains also gets the limits on derivative times."""
     decorators: list[Callable[[F], F]] = [
         option("use-gpu", "optional", "Whether to use a GPU.", choices=("yes", "no", "optional", "wait")),
         option(
@@ -28,8 +33,8 @@ def computing_options(trains: bool = False) -> Callable[[F], F]:
         ),
         no_effect(*_INTERNALS.split(), *(f"optimization.{name}" for name in _OPTIMIZATIONS.split())),
         *(
-            refused(f"optimization.{name}", default) if trains else no_effect(f"optimization.{name}")
-            for name, default in _DERIVATIVE_TIMES.items()
+            option(f"optimization.{name}", *meaning) if trains else no_effect(f"optimization.{name}")
+            for name, meaning in _DERIVATIVE_TIMES.items()
         ),
     ]
 

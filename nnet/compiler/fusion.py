@@ -1,10 +1,11 @@
 """Groups the stored values of a graph into instructions, and puts those in order."""
 
 from collections import defaultdict
+from itertools import groupby
 from math import prod
 
 from nnet.compiler.storage import Storage, loop_shape, trimmed
-from nnet.tensor.graph import Graph, Node
+from nnet.tensor.graph import Cycle, Graph, Node
 from nnet.tensor.operations import REDUCTIONS
 from nnet.tensor.pattern import Shape
 from nnet.tensor.program import Buffer, Guard
@@ -17,10 +18,10 @@ _ALIASES = ("buffer", "view", "reshape")
 class Group:
     """The nodes that one instruction computes. Groups run in the order of their `position`."""
 
-    __slots__ = ("guard", "members", "position", "reduced", "shape")
+    __slots__ = ("cycle", "guard", "members", "position", "reduced", "shape")
 
-    def __init__(self, position: tuple[int, int], shape: Shape | None, guard: Guard) -> None:
-        self.position, self.guard = position, guard
+    def __init__(self, position: tuple[int, int], shape: Shape | None, guard: Guard, cycle: Cycle | None) -> None:
+        self.position, self.guard, self.cycle = position, guard, cycle
         self.shape = shape  # of the loops, or None if this is no kernel and takes no more members
         self.reduced: Shape | None = None  # the shape that all of its reductions fold to
         self.members: list[Node] = []
@@ -42,15 +43,24 @@ class Fusion:
         self.groups: list[Group] = []
         # Nodes that are read from memory. A stored node that is not among them stays in registers after all.
         self.loaded: set[Node] = set()
-        for node in storage.nodes:
-            if node.operation in _ALIASES or node in storage.satisfied:
-                self.loaded.update(node.sources)
-                groups = [self._producers[source] for source in node.sources if source in self._producers]
-                if groups:
-                    self._producers[node] = max(groups, key=lambda group: group.position)
-            elif node not in storage.inlined:
-                self._add(node)
+        for cycle, run in groupby(storage.nodes, graph.cycles.get):
+            nodes = list(run)
+            # The groups of a cycle share the first number of their position, so that no other comes between them.
+            self._cycle_position = len(self.groups) + 1
+            for node in nodes:
+                self._visit(node)
+            if cycle:  # nothing in it is complete until its last step
+                self._producers |= dict.fromkeys(nodes, self.groups[-1])
         self.groups.sort(key=lambda group: group.position)
+
+    def _visit(self, node: Node) -> None:
+        if node.operation in _ALIASES or node in self._storage.satisfied:
+            self.loaded.update(node.sources)
+            groups = [self._producers[source] for source in node.sources if source in self._producers]
+            if groups:
+                self._producers[node] = max(groups, key=lambda group: group.position)
+        elif node not in self._storage.inlined:
+            self._add(node)
 
     def _leaves(self, node: Node) -> list[Node]:
         """The stored nodes that computing this one reads."""
@@ -66,8 +76,8 @@ class Fusion:
         return leaves
 
     def _add(self, node: Node) -> None:
-        storage, producers = self._storage, self._producers
-        is_kernel = node.operation not in ("gather", "host") and node not in storage.products
+        storage, producers, cycle = self._storage, self._producers, self._storage.cycles.get(node)
+        is_kernel = node.operation not in ("indexed", "host") and node not in storage.products
         shape = loop_shape(node) if is_kernel else None
         reduced = trimmed(node.shape) if node.operation in REDUCTIONS else None
         leaves = self._leaves(node)
@@ -91,7 +101,7 @@ class Fusion:
             group
             for group in candidates
             if group.position >= latest
-            and (group.shape, group.guard) == (shape, storage.guards[node])
+            and (group.shape, group.guard, group.cycle) == (shape, storage.guards[node], cycle)
             and (reduced is None or group.reduced in (None, reduced))
             and len(group.members) < _MOST_KERNEL_OUTPUTS
             and all(same_index for earlier, same_index in dependencies if earlier is group)
@@ -103,7 +113,8 @@ class Fusion:
             # Small work runs early too, so that it does not come between two large kernels that could be one.
             is_small = shape is not None and prod(shape) <= _SMALL_KERNEL
             early = is_small or node.number >= self._side_work_start
-            group = Group((latest[0] if early else number, number), shape, storage.guards[node])
+            first = self._cycle_position if cycle else latest[0] if early else number
+            group = Group((first, number), shape, storage.guards[node], cycle)
             self.groups.append(group)
 
         group.members.append(node)

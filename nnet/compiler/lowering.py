@@ -1,16 +1,17 @@
 """From a graph to a `Program`."""
 
-import numpy as np
+from itertools import groupby
 
 from nnet.compiler.fusion import Fusion, Group
+from nnet.compiler.loops import cut_into_steps, reuse_step_memory
 from nnet.compiler.memory import plan_memory
 from nnet.compiler.storage import Storage
 from nnet.tensor.graph import Graph, Node
 from nnet.tensor.operations import REDUCTIONS
 from nnet.tensor.pattern import Pattern, Shape, broadcast_shape
 from nnet.tensor.program import (
-    Gather,
     Host,
+    IndexedSum,
     Instruction,
     Kernel,
     Operand,
@@ -18,8 +19,7 @@ from nnet.tensor.program import (
     Program,
     Result,
     Step,
-    compress_kernel,
-    compress_product,
+    compress,
 )
 
 
@@ -27,17 +27,25 @@ def lower(graph: Graph) -> Program:
     """The program that carries out the graph's writes."""
     storage = Storage(graph)
     fusion = Fusion(graph, storage)
-    instructions = [_instruction(group, storage, fusion.loaded) for group in fusion.groups]
+    instructions: list[Instruction] = []
+    for cycle, groups in groupby(fusion.groups, lambda group: group.cycle):
+        own = [_instruction(group, storage, fusion.loaded) for group in groups]
+        instructions += [cut_into_steps(own, cycle)] if cycle else map(compress, own)
+    instructions = reuse_step_memory(instructions)
     return Program(instructions, *plan_memory(instructions), graph.dtype)
 
 
 def _instruction(group: Group, storage: Storage, loaded: set[Node]) -> Instruction:
     node = group.members[0]
     if group.shape is not None:
-        return compress_kernel(_kernel(group, group.shape, storage, loaded))
-    if node.operation == "gather":
-        source, output = (_as_matrix(storage.place(value)) for value in (node.sources[0], node))
-        return Gather(source, np.frombuffer(node.attribute, np.int32), output, group.guard)
+        return _kernel(group, group.shape, storage, loaded)
+    if node.operation == "indexed":
+        reduction, has_tables = node.attribute
+        places = map(storage.place, node.sources)
+        factors = tuple([next(places) for _ in has_tables[1:]])
+        tables = tuple([next(places) if has_table else None for has_table in has_tables])
+        shape = (*node.shape[:2], (tables[0] or factors[0]).pattern.dims[2], node.shape[3])
+        return IndexedSum(shape, factors, tables, storage.place(node), reduction, group.guard)
     if node.operation == "host":
         return Host(node.attribute[0], tuple(map(storage.place, node.sources)), node.attribute[1], group.guard)
 
@@ -52,13 +60,7 @@ def _instruction(group: Group, storage: Storage, loaded: set[Node]) -> Instructi
     kernel = _kernel(group, product.shape + (1,) * summed, storage, loaded)
     epilogue = kernel._replace(inputs=tuple(map(extended, kernel.inputs)), outputs=(extended(kernel.outputs[0]),))
     left, right = map(storage.place, product.sources)
-    return compress_product(Product(shape, left, right, epilogue, group.guard))
-
-
-def _as_matrix(operand: Operand) -> Operand:
-    buffer, pattern = operand
-    rows = pattern.dims[0]
-    return Operand(buffer, Pattern.contiguous((rows, pattern.num_elements // rows), pattern.offset))
+    return Product(shape, left, right, epilogue, group.guard)
 
 
 def _kernel(group: Group, shape: Shape, storage: Storage, loaded: set[Node]) -> Kernel:

@@ -32,6 +32,7 @@ class Storage:
         self.users: dict[Node, list[Node]] = {effect: [] for effect in graph.effects}
         self.guards: dict[Node, Guard] = {}
         self.inlined: set[Node] = set()
+        self.cycles = graph.cycles
         # The product that an elementwise expression finishes, and so is the epilogue of.
         self.products: dict[Node, Node] = {}
         # Writes that have nothing left to do, because their value is computed in their place.
@@ -70,6 +71,9 @@ class Storage:
         for effect in graph.effects:
             flag = effect.attribute[-1]
             guards[effect] = None if flag is None else frozenset([flag])
+        for cycle in set(graph.cycles.values()):
+            for write in cycle.writes:
+                users[write], guards[write] = [], None
         for node in reversed(graph.nodes):
             if node not in users:
                 continue
@@ -86,7 +90,7 @@ class Storage:
         costs: dict[Node, int] = {}
         arrays: dict[Node, set[Node]] = {}  # the full-size arrays that an inlined expression reads
         # The last node that may evaluate this one, before a variable that it reads is overwritten.
-        deadlines: dict[Node, float] = dict(graph.replaced_at)
+        deadlines: dict[Node, float] = {value: write.number for value, write in graph.replaced_by.items()}
         for node in self.nodes:
             operation, sources = node.operation, node.sources
             if operation == "buffer":
@@ -133,7 +137,7 @@ class Storage:
             return False
         return all(
             (user.operation in ELEMENTWISE or user.operation == "write" or user.operation in REDUCTIONS)
-            and not (holds_product and user.operation in REDUCTIONS)
+            and not (holds_product and (user.operation in REDUCTIONS or self.cycles.get(user) != self.cycles.get(node)))
             and loop_shape(user) == shape
             and user.number <= deadline
             for user in users
@@ -150,7 +154,6 @@ class Storage:
             and source not in self._places
             and source.shape == write.shape
             and (
-                pattern.is_contiguous()
-                or not any(user.operation in ("reshape", "gather", "host") for user in self.users[source])
+                pattern.is_contiguous() or not any(user.operation in ("reshape", "host") for user in self.users[source])
             )
         )

@@ -236,9 +236,7 @@ class Tensor:
             return self.slice(0, range(first, int(rows[-1]) + 1, step))
 
         def rule(gradient: Tensor) -> Tensor:
-            # A row may be read many times, so its gradient is a sum over its readers.
-            readers = _readers(rows, self.shape[0])
-            return gradient.rows(readers.ravel()).reshape(*readers.shape, -1).sum(1).reshape(*self.shape)
+            return Tensor(self.graph, self.graph.scatter(gradient.node, rows, self.shape[0]))
 
         return Tensor(self.graph, self.graph.gather(self.node, rows), [(self, rule)])
 
@@ -278,17 +276,6 @@ def _region(shape: Shape, axis: int, kept: range) -> Region:
     return tuple(region)
 
 
-def _readers(rows: Array, source_rows: int) -> Array:
-    """[source_rows, most readers]: the positions in `rows` that name each row, padded with -1."""
-    positions = np.flatnonzero(rows >= 0)
-    positions = positions[np.argsort(rows[positions], kind="stable")]
-    named = rows[positions]
-    ranks = np.arange(len(named)) - np.searchsorted(named, named)
-    readers = np.full((source_rows, ranks.max(initial=0) + 1), -1)
-    readers[named, ranks] = positions
-    return readers
-
-
 def concatenate(parts: Sequence[Tensor], axis: int = -1) -> Tensor:
     graph, dims = parts[0].graph, list(parts[0].shape)
     ends = list(accumulate(part.shape[axis] for part in parts))
@@ -325,5 +312,6 @@ def differentiate(seeds: Iterable[tuple[Tensor, Tensor]]) -> dict[Tensor, Tensor
                 frontier.append(parent)
     for tensor in sorted(reached, key=lambda tensor: -tensor.serial):
         for parent, rule in tensor.parents:
-            accumulate_into(parent, rule(gradients[tensor]))
+            # Only the marker that opens the derivative of a scan has no gradient yet, and its rules take none.
+            accumulate_into(parent, rule(gradients.get(tensor, tensor)))
     return gradients

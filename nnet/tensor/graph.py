@@ -4,18 +4,23 @@ Equal expressions are one node. Nodes are numbered as they are made, and that or
 read of a variable sees the writes made before it.
 """
 
+import functools
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from nnet.tensor.operations import ELEMENTWISE, Array
+from nnet.errors import NnetError
+from nnet.tensor.operations import ELEMENTWISE, REDUCTIONS, Array
 from nnet.tensor.pattern import Pattern, Shape, broadcast_shape
 from nnet.tensor.program import Buffer, Operand
 
 Region = tuple[range, ...]  # the indexes kept on each axis
+
+_MOST_SEPARATE_PARTS = 8
 
 
 class View(NamedTuple):
@@ -42,8 +47,8 @@ class Node:
     """An operation in ELEMENTWISE or REDUCTIONS, or one of these (with its attribute):
 
     scalar (a float), buffer (a Buffer; its sources are the writes that gave it this value), view (a View),
-    reshape, product, gather (the rows), write (an Operand, and a flag or None), host (a function, the
-    variables it writes, and a flag).
+    reshape, product, indexed (the reduction, and which of the factors and the result have a table), write (an
+    Operand, and a flag or None), host (a function, the variables it writes, and a flag).
     """
 
     __slots__ = ("attribute", "number", "operation", "shape", "sources")
@@ -53,17 +58,29 @@ class Node:
         self.shape, self.attribute = shape, attribute
 
 
+class Cycle(NamedTuple):
+    """Nodes that are computed in `steps` equal parts of their first axis. `writes` feed later steps."""
+
+    steps: int
+    is_reversed: bool
+    writes: tuple[Node, ...]
+
+
 class Graph:
     def __init__(self, dtype: DTypeLike = np.float32) -> None:
         self.dtype = np.dtype(dtype)
         self.nodes: list[Node] = []
         self.effects: list[Node] = []
-        # The number of the write that replaces each value of a variable.
-        self.replaced_at: dict[Node, int] = {}
+        # The write that replaces each value of a variable.
+        self.replaced_by: dict[Node, Node] = {}
+        # The nodes of one cycle are adjacent.
+        self.cycles: dict[Node, Cycle] = {}
         # Nodes from this number on run as early as their inputs allow, not in the order they were made.
         self.side_work_start: int | None = None
         self._known: dict[object, Node] = {}
         self._values: dict[Buffer, Node] = {}
+        # Activations that were joined side by side. Work on them is done on their parts, so most are never built.
+        self._columns: dict[Node, list[tuple[range, Node]]] = {}
 
     def start_side_work(self) -> None:
         """What follows uses values of the main computation: run it while they are in cache, so they can be freed."""
@@ -101,6 +118,9 @@ class Graph:
             neutral = float(operation == "multiply")
             if len(arrays) == 1 and any(s.operation == "scalar" and s.attribute == neutral for s in sources):
                 return arrays[0]
+        if spans := self._shared_spans(arrays):
+            parts = [self.elementwise(operation, *(self._columns_of(s, span) for s in sources)) for span in spans]
+            return self._side_by_side(shape, spans, parts)
         if arrays[0].operation == "reshape":
             # A reshape ends fusion, so move it outward, where it often meets its inverse.
             inner = arrays[0].sources[0].shape
@@ -115,6 +135,28 @@ class Graph:
             result = ELEMENTWISE[operation](*(np.asarray(value, self.dtype) for value in values))
         return self.constant(result) if shape else self.scalar(float(result))
 
+    def _shared_spans(self, sources: Sequence[Node]) -> list[range]:
+        """Ranges of columns that straddle no two parts of any source. Empty if there are no parts, or too many."""
+        edges = {edge for s in sources for span, _ in self._columns.get(s, ()) for edge in (span.start, span.stop)}
+        return [range(*pair) for pair in pairwise(sorted(edges))] if len(edges) <= _MOST_SEPARATE_PARTS + 1 else []
+
+    def _columns_of(self, source: Node, span: range) -> Node:
+        """The result may have to be broadcast."""
+        if source.shape[-1:] in ((), (1,)):
+            return source
+        if source not in self._columns:
+            return self.region(source, (*map(range, source.shape[:-1]), span))
+        spans, parts = [], []
+        for own, part in self._columns[source]:
+            if kept := range(max(own.start, span.start), min(own.stop, span.stop)):
+                spans.append(range(kept.start - span.start, kept.stop - span.start))
+                parts.append(self._columns_of(part, range(kept.start - own.start, kept.stop - own.start)))
+        return parts[0] if len(parts) == 1 else self._side_by_side((*source.shape[:-1], len(span)), spans, parts)
+
+    def _side_by_side(self, shape: Shape, spans: Sequence[range], parts: Sequence[Node]) -> Node:
+        rows = tuple(map(range, shape[:-1]))
+        return self.assemble(shape, [((*rows, span), part) for span, part in zip(spans, parts, strict=True)])
+
     def broadcast(self, source: Node, shape: Shape) -> Node:
         return source if source.shape == shape else self.node("copy", (source,), shape)
 
@@ -122,6 +164,9 @@ class Graph:
         return self.node("view", (source,), view.dims, view)
 
     def region(self, source: Node, region: Region) -> Node:
+        if source in self._columns and region[-1].step == 1 and (width := len(region[-1])) < source.shape[-1]:
+            source = self.broadcast(self._columns_of(source, region[-1]), (*source.shape[:-1], width))
+            region = (*region[:-1], range(width))
         return source if region == tuple(map(range, source.shape)) else self.view(source, View.of_region(region))
 
     def contiguous(self, source: Node) -> Node:
@@ -142,6 +187,12 @@ class Graph:
         """`shape` has the source's rank, with 1 on the axes to fold."""
         if shape == source.shape:
             return source
+        if spans := self._shared_spans([source]):
+            rows, folds = tuple(map(range, source.shape[:-1])), shape[-1] == 1
+            pieces = [self.region(source, (*rows, span)) for span in spans]
+            parts = [self.reduce(reduction, p, shape if folds else (*shape[:-1], p.shape[-1])) for p in pieces]
+            combine = functools.partial(self.elementwise, REDUCTIONS[reduction][0])
+            return functools.reduce(combine, parts) if folds else self._side_by_side(shape, spans, parts)
         if len(shape) >= 3 and shape[:2] == (1, 1) and min(source.shape[:2]) > 1:
             # Fold [time, sequence, ...] over sequences first. Time is then free to be split among threads without
             # changing the result, rounding errors stay small, and all of a layer's statistics fit one kernel.
@@ -152,10 +203,32 @@ class Graph:
         """The sum of `left * right` over their last `summed` axes, which are dropped."""
         return self.node("product", (left, right), broadcast_shape([left.shape, right.shape])[:-summed])
 
+    def indexed(self, reduction: str, factors: Sequence[Node], tables: Sequence[Node | None], rows: int) -> Node:
+        """An `IndexedSum`. The result has `rows` rows if it has a table."""
+        sources = (*factors, *filter(None, tables))
+        outer, inner, width = broadcast_shape([(*source.shape[:2], source.shape[3]) for source in sources])
+        shape = (outer, inner, rows if tables[-1] else (tables[0] or factors[0]).shape[2], width)
+        return self.node("indexed", sources, shape, (reduction, tuple([table is not None for table in tables])))
+
     def gather(self, source: Node, rows: Array) -> Node:
         """Rows of the first axis; -1 gives zeros."""
-        shape = (len(rows), *source.shape[1:])
-        return self.node("gather", (self.contiguous(source),), shape, rows.astype(np.int32).tobytes())
+        picked = self.indexed("sum", [self._as_rows(source)], [self._table(rows), None], 0)
+        return self.reshape(picked, (len(rows), *source.shape[1:]))
+
+    def scatter(self, source: Node, rows: Array, length: int) -> Node:
+        """The transpose of `gather`: adds each row into the one that `rows` names, of `length`."""
+        order = np.argsort(rows, kind="stable")
+        tables = [self._table(order), self._table(rows[order])]
+        return self.reshape(self.indexed("sum", [self._as_rows(source)], tables, length), (length, *source.shape[1:]))
+
+    def _as_rows(self, source: Node) -> Node:
+        return self.reshape(source, (1, 1, source.shape[0], prod(source.shape[1:])))
+
+    def _table(self, rows: Array) -> Node:
+        key = ("table", rows.astype(np.int32).tobytes())
+        if key not in self._known:
+            self._known[key] = self.constant(rows.reshape(1, 1, -1, 1), "rows")
+        return self._known[key]
 
     def assemble(self, shape: Shape, parts: Sequence[tuple[Region, Node]]) -> Node:
         """A tensor made of parts whose regions cover it exactly once. A part may broadcast to its region."""
@@ -165,9 +238,48 @@ class Graph:
         if key not in self._known:
             buffer, layout = Buffer("", shape, "scratch"), Pattern.contiguous(shape)
             targets = [(Operand(buffer, View.of_region(region).apply(layout)), part) for region, part in parts]
-            writes = [self._new("write", (part,), target.pattern.dims, (target, None)) for target, part in targets]
-            self._known[key] = self._new("buffer", tuple(writes), shape, buffer)
+            self._known[key] = whole = self.written(buffer, [self.write(*target) for target in targets])
+            if len(shape) >= 3 and all(tuple(map(len, at[:-1])) == shape[:-1] and at[-1].step == 1 for at, _ in parts):
+                columns = [(at[-1], self._lasting(part)) for at, part in parts]
+                self._columns[whole] = sorted(columns, key=lambda pair: pair[0].start)
         return self._known[key]
+
+    def _lasting(self, value: Node) -> Node:
+        """The value in a form that can be used after variables have been written."""
+        root = value
+        while root.operation in ("view", "reshape"):
+            root = root.sources[0]
+        is_variable = root.operation == "buffer" and root.attribute.kind == "variable"
+        return self.node("copy", (value,), value.shape) if is_variable else value
+
+    def write(self, target: Operand, value: Node) -> Node:
+        """Into scratch memory."""
+        return self._new("write", (value,), target.pattern.dims, (target, None))
+
+    def written(self, buffer: Buffer, writes: Sequence[Node]) -> Node:
+        return self._new("buffer", tuple(writes), buffer.shape, buffer)
+
+    def close_cycles(self, start: int, feedback: dict[Node, Node], steps: int, is_reversed: bool) -> None:
+        """`feedback` has the write that fills each of some buffers while they are being read.
+
+        The nodes from number `start` on are put in order: those that can precede the cycles, the cycles, the rest.
+        """
+        recent, effects = self.nodes[start:], set(self.effects)
+        late, needed = set(feedback), set(feedback.values())
+        for node in recent:
+            if node in effects or not late.isdisjoint(node.sources):
+                late.add(node)
+        for node in reversed(recent):
+            if node in needed:
+                needed.update(node.sources)
+        # Every delayed value is a part of the loop, even if it is fed from outside or read only outside.
+        inside = late & needed | feedback.keys() | set(feedback.values())
+        if any(node in effects or (node.shape or (1,))[0] % steps for node in inside - feedback.keys()):
+            raise NnetError("a recurrence depends on all of its frames at once")
+        self.nodes[start:] = sorted(recent, key=lambda node: 1 if node in inside else 2 if node in late else 0)
+        for number, node in enumerate(self.nodes[start:], start):
+            node.number = number
+        self.cycles |= dict.fromkeys(inside, Cycle(steps, is_reversed, tuple(feedback.values())))
 
     def embed(self, source: Node, shape: Shape, region: Region) -> Node:
         """Zeros of this shape, with `source` in `region`."""
@@ -198,7 +310,7 @@ class Graph:
         self.effects.append(effect)
         for variable in variables:
             if variable in self._values:
-                self.replaced_at[self._values[variable]] = effect.number
+                self.replaced_by[self._values[variable]] = effect
             self._values[variable] = self._new("buffer", (effect,), variable.shape, variable)
 
 

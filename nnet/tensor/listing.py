@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from nnet.tensor.program import Buffer, Gather, Instruction, Kernel, Operand, Product, Program
+from nnet.tensor.program import Buffer, IndexedSum, Instruction, Kernel, Loop, Operand, Product, Program, operands
 
 _SYMBOLS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/", "greater": ">", "equal": "=="}
 
@@ -29,9 +29,19 @@ def _describe(instruction: Instruction, names: dict[Buffer, str]) -> tuple[str, 
     if isinstance(instruction, Product):
         factors = f"product = sum({_name(instruction.left, names)} * {_name(instruction.right, names)})"
         return f"add_product {list(instruction.shape)}", [factors, *_statements(instruction.epilogue, names)]
-    if isinstance(instruction, Gather):
-        rows = " ".join(map(str, instruction.rows[:12])) + " ..." * (len(instruction.rows) > 12)
-        return "gather", [f"{_name(instruction.output, names)} = rows ({rows}) of {_name(instruction.source, names)}"]
+    if isinstance(instruction, Loop):
+        lines, advances = [], iter(instruction.advances)
+        for work in instruction.body:
+            heading, body = _describe(work, names)
+            moves = " ".join(f"{next(advances):+}" for _ in operands(work))
+            lines += [f"{heading}, moving by {moves}", *(f"    {line}" for line in body)]
+        return f"loop of {instruction.steps} steps", lines
+    if isinstance(instruction, IndexedSum):
+        *terms, output = (
+            _name(operand, names) + (f" at {_name(table, names)}" if table else "")
+            for operand, table in zip((*instruction.factors, instruction.output), instruction.tables, strict=True)
+        )
+        return f"indexed {list(instruction.shape)}", [f"{output} = {instruction.reduction}({' * '.join(terms)})"]
     inputs = ", ".join(_name(operand, names) for operand in instruction.inputs)
     return "host", [f"{', '.join(buffer.name for buffer in instruction.outputs)} = host({inputs})"]
 

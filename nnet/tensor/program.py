@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -110,13 +110,23 @@ class Product(NamedTuple):
         return batch, roles[True, False], roles[False, True], summed
 
 
-class Gather(NamedTuple):
-    """Row i of `output` becomes row `rows[i]` of `source`, or zeros for -1. Both are contiguous [rows, width]."""
+class IndexedSum(NamedTuple):
+    """At each index of `shape`, which is [outer, inner, terms, width], multiplies one row of each factor.
 
-    source: Operand
-    rows: Array  # int32
+    The product is folded into a row of the output, which starts as the reduction's empty value. `tables` name the
+    rows, one for each factor and then one for the output. A table is [outer, inner, terms, 1]; None is the term's own
+    number; a negative entry drops the term. All patterns have four axes, and only the output may not broadcast.
+    """
+
+    shape: Shape
+    factors: tuple[Operand, ...]
+    tables: tuple[Operand | None, ...]
     output: Operand
+    reduction: str = "sum"
     when: Guard = None
+
+
+Work = Kernel | Product | IndexedSum
 
 
 class Host(NamedTuple):
@@ -128,7 +138,31 @@ class Host(NamedTuple):
     when: Guard = None
 
 
-Instruction = Kernel | Product | Gather | Host
+class Loop(NamedTuple):
+    """Runs `body` `steps` times. After each step, the offset of each of its `operands` grows by one of `advances`."""
+
+    steps: int
+    body: tuple[Work, ...]
+    advances: tuple[int, ...]
+    when: Guard = None
+
+    def at(self, step: int | Array) -> list[Work]:
+        """The body in one step. For an array of steps, the offsets that move are arrays too."""
+        advances = iter(self.advances)
+
+        def moved(operand: Operand) -> Operand:
+            buffer, (dims, strides, offset) = operand
+            advance = next(advances)
+            return Operand(buffer, Pattern(dims, strides, cast(int, offset + advance * step))) if advance else operand
+
+        return [with_operands(work, list(map(moved, operands(work)))) for work in self.body]
+
+    def unrolled(self) -> list[Work]:
+        return [work for step in range(self.steps) for work in self.at(step)]
+
+
+Instruction = Work | Host | Loop
+AnyInstruction = TypeVar("AnyInstruction", bound=Instruction)
 
 
 class Program:
@@ -157,11 +191,31 @@ def operands(instruction: Instruction) -> Iterator[Operand]:
         yield from instruction.outputs
     elif isinstance(instruction, Product):
         yield from (instruction.left, instruction.right, *operands(instruction.epilogue))
-    elif isinstance(instruction, Gather):
-        yield from (instruction.source, instruction.output)
+    elif isinstance(instruction, IndexedSum):
+        yield from (*instruction.factors, *filter(None, instruction.tables), instruction.output)
+    elif isinstance(instruction, Loop):
+        yield from (operand for work in instruction.body for operand in operands(work))
     else:
         yield from instruction.inputs
         yield from map(Operand.whole, instruction.outputs)
+
+
+def outputs_of(work: Work) -> tuple[Operand, ...]:
+    if isinstance(work, IndexedSum):
+        return (work.output,)
+    return work.outputs if isinstance(work, Kernel) else work.epilogue.outputs
+
+
+def with_operands(work: Work, new: Sequence[Operand]) -> Work:
+    """`new` is in the order of `operands`."""
+    if isinstance(work, Kernel):
+        return work._replace(inputs=tuple(new[: len(work.inputs)]), outputs=tuple(new[len(work.inputs) :]))
+    if isinstance(work, IndexedSum):
+        rest = iter(new[len(work.factors) :])
+        tables = tuple([table and next(rest) for table in work.tables])
+        return work._replace(factors=tuple(new[: len(work.factors)]), tables=tables, output=new[-1])
+    epilogue = work.epilogue._replace(inputs=tuple(new[2:-1]), outputs=(new[-1],))
+    return work._replace(left=new[0], right=new[1], epilogue=epilogue)
 
 
 @lru_cache(maxsize=8192)
@@ -192,3 +246,9 @@ def compress_product(product: Product) -> Product:
     return Product(
         shape, new[0], new[1], epilogue._replace(shape=kept, inputs=new[2:-1], outputs=new[-1:]), product.when
     )
+
+
+def compress(instruction: AnyInstruction) -> AnyInstruction:
+    if isinstance(instruction, Kernel):
+        return cast(AnyInstruction, compress_kernel(instruction))
+    return cast(AnyInstruction, compress_product(instruction)) if isinstance(instruction, Product) else instruction

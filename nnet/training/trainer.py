@@ -8,10 +8,12 @@ import numpy as np
 from nnet.backends.base import Backend
 from nnet.compiler.lowering import lower
 from nnet.compiler.state import NetworkState
+from nnet.compiler.tracing import Request
 from nnet.components.normalization import BatchNormComponent
 from nnet.components.scope import Mode
 from nnet.data.examples import Example
 from nnet.errors import NnetError
+from nnet.model.frame_keys import times
 from nnet.model.network import Network
 from nnet.tensor.expression import Tensor, differentiate
 from nnet.tensor.graph import Graph
@@ -22,6 +24,7 @@ from nnet.training.objectives import Score, Supervision
 from nnet.training.update import CONSTRAIN, UpdateRule
 
 _CONSTRAINT_PROBABILITY = 0.25
+_UNLIMITED = 2**31 - 1
 
 
 class TrainingOptions(NamedTuple):
@@ -36,6 +39,16 @@ class TrainingOptions(NamedTuple):
     store_component_stats: bool = True
     zero_component_stats: bool = True
     srand: int = 0
+    optimization_min_deriv_time: int = -_UNLIMITED
+    optimization_max_deriv_time: int = _UNLIMITED
+    optimization_max_deriv_time_relative: int = _UNLIMITED
+
+    def derivative_times(self, request: Request) -> range:
+        last = self.optimization_max_deriv_time
+        if self.optimization_max_deriv_time_relative != _UNLIMITED:
+            last_output = max(int(times(frames[-1:])[0]) for frames in request.outputs.values())
+            last = last_output + self.optimization_max_deriv_time_relative
+        return range(self.optimization_min_deriv_time, last + 1)
 
 
 class Outcome(NamedTuple):
@@ -107,6 +120,7 @@ class Trainer:
 
     def _compile(self, layout: Layout, example: Example) -> _Step:
         graph, state = Graph(self._backend.dtype), self._state
+        layout.request = layout.request._replace(derivative_times=self._options.derivative_times(layout.request))
         supervision = Supervision(state, layout, example)
         trace, seeds = supervision.trace(
             graph, Mode(training=True, store_statistics=self._options.store_component_stats)

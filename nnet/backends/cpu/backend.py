@@ -1,6 +1,6 @@
 """Links a program into tables of tasks, and runs them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
 from weakref import WeakKeyDictionary
@@ -9,14 +9,28 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from nnet.backends.base import Executable, HostBackend
+from nnet.backends.cpu.indexed import indexed_stages
 from nnet.backends.cpu.jit import host_target, library
-from nnet.backends.cpu.kernels import gather_stages, kernel_stages
+from nnet.backends.cpu.kernels import kernel_stages
 from nnet.backends.cpu.products import product_stages
-from nnet.backends.cpu.stages import Linker, Stage
+from nnet.backends.cpu.stages import Linker, Repeated, Stage
 from nnet.backends.cpu.target import Target
 from nnet.backends.cpu.threads import ThreadPool, runner_code, task_table
 from nnet.tensor.operations import Array
-from nnet.tensor.program import Buffer, Gather, Host, Instruction, Kernel, Operand, Program
+from nnet.tensor.program import (
+    Buffer,
+    Host,
+    IndexedSum,
+    Instruction,
+    Kernel,
+    Loop,
+    Operand,
+    Program,
+    Work,
+    outputs_of,
+)
+
+_Linked = Sequence[Stage | Repeated] | Callable[[], None]
 
 
 class CpuBackend(HostBackend):
@@ -45,19 +59,27 @@ class CpuBackend(HostBackend):
         locate = partial(self.locate, program=shell)
         linker = Linker(self.vectors, self.threads, self.code, address, self._packed)
 
-        def link(instruction: Instruction) -> list[Stage] | Callable[[], None]:
+        def link_work(work: Work) -> list[Stage]:
+            if isinstance(work, IndexedSum):
+                return indexed_stages(work, linker)
+            return kernel_stages(work, linker) if isinstance(work, Kernel) else product_stages(work, linker)
+
+        def link_loop(loop: Loop) -> list[Stage | Repeated]:
+            # Weights are packed once, before the loop, and so each into memory of its own.
+            before: list[Stage] = []
+            written = {buffer for work in loop.body for buffer, _ in outputs_of(work)}
+            linker.packed = partial(self._packed_for_loop, before, written)
+            stages = [stage for work in loop.at(np.arange(loop.steps)) for stage in link_work(work)]
+            linker.packed = self._packed
+            return [*before, Repeated(loop.steps, stages)]
+
+        def link(instruction: Instruction) -> _Linked:
             if isinstance(instruction, Host):
                 return self._link_host(instruction, shell)
-            if isinstance(instruction, Gather):
-                return gather_stages(instruction, linker)
-            return (
-                kernel_stages(instruction, linker)
-                if isinstance(instruction, Kernel)
-                else product_stages(instruction, linker)
-            )
+            return link_loop(instruction) if isinstance(instruction, Loop) else link_work(instruction)
 
         # An instruction is linked, and its code compiled, only when some flags first select it.
-        linked: dict[int, list[Stage] | Callable[[], None]] = {}
+        linked: dict[int, _Linked] = {}
 
         @lru_cache(maxsize=16)
         def calls_for(flags: frozenset[str]) -> list[Callable[[], None]]:
@@ -67,7 +89,7 @@ class CpuBackend(HostBackend):
             for _, group in groupby((linked[at] for at in positions), key=callable):
                 parts = list(group)
                 calls += [part for part in parts if callable(part)]
-                if stages := [stage for part in parts if isinstance(part, list) for stage in part]:
+                if stages := [stage for part in parts if not callable(part) for stage in part]:
                     calls.append(partial(self._pool.run, task_table(stages)))
             return calls
 
@@ -77,16 +99,37 @@ class CpuBackend(HostBackend):
 
         return execute
 
+    def _repacked(self, size: int, pack: Callable[[Array], Stage]) -> tuple[Array, list[Stage]]:
+        if self._packing_space.size < size:
+            self._packing_space = self._allocate(size)
+        return self._packing_space, [pack(self._packing_space)]
+
     def _packed(
         self, right: Operand, layout: Hashable, size: int, pack: Callable[[Array], Stage]
     ) -> tuple[Array, list[Stage]]:
         """Memory for a packed operand, and the stages that fill it on each run. A constant is packed once, now."""
         if right.buffer.kind != "constant":
-            if self._packing_space.size < size:
-                self._packing_space = self._allocate(size)
-            return self._packing_space, [pack(self._packing_space)]
+            return self._repacked(size, pack)
         known = self._packed_constants.setdefault(right.buffer, {})
         if layout not in known:
             known[layout] = self._allocate(size)
             self._pool.run(task_table([pack(known[layout])]))
         return known[layout], []
+
+    def _packed_for_loop(
+        self,
+        before: list[Stage],
+        written: set[Buffer],
+        right: Operand,
+        layout: Hashable,
+        size: int,
+        pack: Callable[[Array], Stage],
+    ) -> tuple[Array, list[Stage]]:
+        """An operand that is the same in every step is packed by a stage that is added to `before`."""
+        if right.buffer in written or isinstance(right.pattern.offset, np.ndarray):
+            return self._repacked(size, pack)
+        if right.buffer.kind == "constant":
+            return self._packed(right, layout, size, pack)
+        stage = pack(packed := self._allocate(size))
+        before.append(stage._replace(arguments=np.ravel(stage.arguments)[0]))
+        return packed, []

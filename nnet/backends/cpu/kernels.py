@@ -1,19 +1,15 @@
-"""Code and tasks for Kernel and Gather instructions."""
+"""Code and tasks for Kernel instructions."""
 
 from contextlib import ExitStack
 from math import prod
 
-import numpy as np
-
 from nnet.backends.cpu.ir import WORD, Function
-from nnet.backends.cpu.rows import CONTIGUOUS, Formula, Row, write_row
+from nnet.backends.cpu.rows import Formula, Row, write_row
 from nnet.backends.cpu.stages import Linker, Stage
-from nnet.backends.cpu.target import Vectors
-from nnet.tensor.program import Gather, Kernel, Result, Step
+from nnet.tensor.program import Kernel
 
 # Less work than this is not worth handing to another thread.
 _TASK_ELEMENTS = 32768
-_TASKS_PER_THREAD = 4
 
 
 def kernel_stages(kernel: Kernel, linker: Linker) -> list[Stage]:
@@ -28,18 +24,11 @@ def kernel_stages(kernel: Kernel, linker: Linker) -> list[Stage]:
         words += [linker.address(operand), *(stride * itemsize for stride in operand.pattern.strides)]
     # Tasks share out the first axis, unless they would then add into the same place.
     size = 0 if reduced[0] else prod(kernel.shape)
-    return [Stage(code, linker.table(words, kernel.scalars), _ranges(kernel.shape[0], size, linker))]
+    return [Stage(code, linker.table(words, kernel.scalars), task_ranges(kernel.shape[0], size, linker))]
 
 
-def gather_stages(gather: Gather, linker: Linker) -> list[Stage]:
-    rows, width = gather.output.pattern.dims
-    table = linker.keep(gather.rows.astype(np.int64))
-    words = [linker.address(gather.source), linker.address(gather.output), table, width]
-    return [Stage(linker.code(gather_code, linker.vectors), linker.table(words), _ranges(rows, rows * width, linker))]
-
-
-def _ranges(length: int, size: int, linker: Linker) -> list[tuple[int, int, int, int]]:
-    count = max(1, min(length, size // _TASK_ELEMENTS, _TASKS_PER_THREAD * linker.threads if linker.threads > 1 else 1))
+def task_ranges(length: int, size: int, linker: Linker, per_thread: int = 4) -> list[tuple[int, int, int, int]]:
+    count = max(1, min(length, size // _TASK_ELEMENTS, per_thread * linker.threads if linker.threads > 1 else 1))
     return [(length * task // count, length * (task + 1) // count, 0, 0) for task in range(count)]
 
 
@@ -63,22 +52,4 @@ def kernel_code(formula: Formula, reduced: tuple[bool, ...]) -> Function:
                 progress = index if progress is None else progress + index
         rows = [Row(*row) for row in zip(pointers, formula.spacings, (own[-1] for own in strides), strict=True)]
         write_row(formula, rows, scalars, dims[-1], progress and progress.equals(0))
-    return function
-
-
-def gather_code(vectors: Vectors) -> Function:
-    """Arguments: the source, the output, the table of rows, the width."""
-    function = Function(3)
-    arguments, task, _ = function.parameters
-    source, output, table = (arguments.word(number, "ptr") for number in range(3))
-    width = arguments.word(3)
-    copy = Formula((Step("load", (0,)),), (Result(0),), (CONTIGUOUS, CONTIGUOUS), vectors)
-    fill = Formula((Step("scalar", (0,)),), (Result(0),), (CONTIGUOUS,), vectors)
-    with function.loop(task.word(0), task.word(1)) as loop:
-        row = table.word(loop.index)
-        target = Row(output + loop.index * width * vectors.itemsize, CONTIGUOUS)
-        with function.when(row < 0):
-            write_row(fill, [target], [function.constant(vectors.type, 0)], width)
-        with function.when(row > -1):
-            write_row(copy, [Row(source + row * width * vectors.itemsize, CONTIGUOUS), target], [], width)
     return function

@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -21,8 +21,15 @@ class Stage(NamedTuple):
     """
 
     code: int
-    arguments: int
+    arguments: int  # in the body of a loop, an array with one for each step
     tasks: Sequence[tuple[int, int, int, int]] | Array
+
+
+class Repeated(NamedTuple):
+    """Stages that run `steps` times over."""
+
+    steps: int
+    stages: Sequence[Stage]
 
 
 class Linker:
@@ -45,7 +52,12 @@ class Linker:
         return int(array.__array_interface__["data"][0])
 
     def table(self, words: Sequence[int], scalars: Sequence[float] = ()) -> int:
-        """64-bit integers, then doubles."""
+        """64-bit integers, then doubles. Words that are arrays give a table for each element, and their addresses."""
+        if steps := [np.size(word) for word in words if isinstance(word, np.ndarray)]:
+            tables = np.empty((steps[0], len(words) + len(scalars)), f"i{WORD}")
+            for column, word in enumerate([*words, *np.array(scalars, np.float64).view(tables.dtype)]):
+                tables[:, column] = word
+            return cast(int, self.keep(tables) + np.arange(len(tables)) * tables.strides[0])
         return self.keep(np.frombuffer(struct.pack(f"{len(words)}q{len(scalars)}d", *words, *scalars), f"i{WORD}"))
 
     def shared(self, make: Callable[..., Array], *key: Hashable) -> int:

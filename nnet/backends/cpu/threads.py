@@ -14,7 +14,7 @@ from weakref import finalize
 import numpy as np
 
 from nnet.backends.cpu.ir import WORD, Function
-from nnet.backends.cpu.stages import SCRATCH_BYTES, Stage
+from nnet.backends.cpu.stages import SCRATCH_BYTES, Repeated, Stage
 from nnet.tensor.operations import Array
 
 # A row of the table: the code, its arguments, how many tasks must have finished first, the task's four words.
@@ -72,14 +72,22 @@ def runner_code(is_x86: bool) -> Function:
     return function
 
 
-def task_table(stages: Sequence[Stage]) -> Array:
+def task_table(stages: Sequence[Stage | Repeated]) -> Array:
     """Ends with a row that never becomes ready, for threads that find all tasks claimed."""
-    table = np.zeros((sum(len(stage.tasks) for stage in stages) + 1, _ROW_WORDS), np.int64)
-    earlier = 0
-    for code, arguments, tasks in stages:
-        rows = table[earlier : earlier + len(tasks)]
-        rows[:, :3], rows[:, 3:] = (code, arguments, earlier), tasks
-        earlier += len(tasks)
+    runs = [stage if isinstance(stage, Repeated) else Repeated(1, [stage]) for stage in stages]
+    widths = [sum(len(stage.tasks) for stage in run.stages) for run in runs]
+    table = np.zeros(
+        (sum(run.steps * width for run, width in zip(runs, widths, strict=True)) + 1, _ROW_WORDS), np.int64
+    )
+    start = 0
+    for (steps, own), width in zip(runs, widths, strict=True):
+        rows = table[start : start + steps * width].reshape(steps, width, _ROW_WORDS).T  # [word, task, step]
+        step_starts, first = np.arange(start, start + steps * width, width), 0
+        for code, arguments, tasks in own:
+            words = rows[:, first : first + len(tasks)]
+            words[0], words[1], words[2], words[3:].T[...] = code, arguments, step_starts + first, tasks
+            first += len(tasks)
+        start += steps * width
     table[-1, 2] = len(table)
     return table
 

@@ -1,4 +1,4 @@
-"""Lays Kernel and Gather instructions out over threads.
+"""Lays Kernel and IndexedSum instructions out over threads.
 
 The layout depends on the instruction alone, never on the card, and nothing is atomic: so a sum always has one order.
 """
@@ -8,10 +8,12 @@ from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from nnet.backends.cuda.source import BLOCK_THREADS, VECTOR_BYTES, Formula, Types, gather_source, kernel_source
-from nnet.tensor.operations import Array
+import numpy as np
+
+from nnet.backends.cuda.source import BLOCK_THREADS, VECTOR_BYTES, Formula, Terms, Types, indexed_source, kernel_source
+from nnet.tensor.operations import REDUCTIONS, Array
 from nnet.tensor.pattern import Pattern, Shape
-from nnet.tensor.program import Buffer, Gather, Kernel, Operand, Result, Step, compress_kernel
+from nnet.tensor.program import Buffer, IndexedSum, Kernel, Operand, Result, Step, compress_kernel
 
 # Leaves room for a thread's index to overshoot by a whole grid.
 _MOST_SHORT_INDEX = 2**30
@@ -25,7 +27,7 @@ _FEWEST_SERIAL_TERMS = 8
 
 _PARTS = Buffer("parts of reductions", (), "workspace")
 
-_kernel_source, _gather_source = lru_cache(maxsize=4096)(kernel_source), lru_cache(gather_source)
+_kernel_source, _indexed_source = lru_cache(maxsize=4096)(kernel_source), lru_cache(indexed_source)
 
 
 class Launch(NamedTuple):
@@ -84,12 +86,27 @@ class Launcher(NamedTuple):
         fields = types.pack(kernel.scalars, [places, terms, team.bit_length() - 1, *strides], dims)
         return [Launch(source, (blocks, parts), operands, fields), *finish]
 
-    def gather(self, gather: Gather) -> Launch:
-        (rows, width), operands = gather.output.pattern.dims, (gather.source, gather.output)
-        lanes, types = self._lanes(width, operands), self._types(rows * width, operands)
-        places = rows * width // lanes
-        grid, fields = (-(-places // BLOCK_THREADS), 1), types.pack([], [places], [width // lanes])
-        return Launch(_gather_source(lanes, types), grid, operands, fields, gather.rows)
+    def indexed(self, work: IndexedSum) -> list[Launch]:
+        (outer, inner, terms, width), output, table = work.shape, work.output, work.tables[-1]
+        rows, starts, before = output.pattern.dims[2], None, []
+        if table is None:
+            share = Terms.ONE
+        elif (starts := _starts_of_rows(table, rows)) is not None:
+            share = Terms.OF_A_ROW
+        else:
+            share, rows, steps = Terms.ALL, 1, (Step("scalar", (0,)),)
+            before = self.kernel(
+                Kernel(output.pattern.dims, (), REDUCTIONS[work.reduction][1:], steps, (output,), (Result(0),))
+            )
+        arrays = (*work.factors, output)
+        operands = (*arrays, *filter(None, work.tables))
+        lanes, types = self._lanes(width, arrays), self._types(prod(work.shape), operands)
+        widths = tuple([lanes if pattern.strides[-1] else 1 for _, pattern in arrays])
+        source = _indexed_source(widths, tuple(map(bool, work.tables)), work.reduction, share, types)
+        dims = (outer, inner, rows, width // lanes)
+        strides = [step for _, pattern in operands for step in (*pattern.strides[:-1], pattern.strides[-1] * lanes)]
+        fields = types.pack([], [prod(dims), terms, *strides], dims)
+        return [*before, Launch(source, (-(-prod(dims) // BLOCK_THREADS), 1), operands, fields, starts)]
 
     def _lanes(self, length: int, operands: Sequence[Operand]) -> int:
         """How many neighbours on the last axis a thread takes at once."""
@@ -106,6 +123,15 @@ class Launcher(NamedTuple):
     def _types(self, count: int, operands: Sequence[Operand]) -> Types:
         spans = [high - low for low, high in (operand.pattern.address_range() for operand in operands)]
         return Types(self.itemsize, max(count, *spans) > _MOST_SHORT_INDEX)
+
+
+def _starts_of_rows(table: Operand, rows: int) -> Array | None:
+    """The first term of each row, and the end, if the table is a constant that is in order."""
+    buffer, pattern = table
+    if buffer.kind != "constant" or buffer.initial is None or pattern.dims[:2] != (1, 1):
+        return None
+    entries = buffer.initial.ravel()[pattern.addresses().ravel()]
+    return entries.searchsorted(np.arange(rows + 1)).astype(np.int32) if (np.diff(entries) >= 0).all() else None
 
 
 def _in_memory_order(kernel: Kernel) -> Kernel:

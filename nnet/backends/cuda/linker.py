@@ -12,7 +12,8 @@ from nnet.backends.cuda.launches import Launch, Launcher
 from nnet.backends.cuda.library import Library
 from nnet.backends.cuda.products import Gemm, product_work
 from nnet.backends.cuda.source import BLOCK_THREADS, VECTOR_BYTES
-from nnet.tensor.program import Buffer, Gather, Kernel, Operand, Product
+from nnet.tensor.operations import Array
+from nnet.tensor.program import Buffer, IndexedSum, Kernel, Loop, Operand, Product, Work
 
 
 class Linker:
@@ -34,8 +35,9 @@ class Linker:
         self._launcher = Launcher(dtype.itemsize, self._is_aligned)
         self._starts: dict[Buffer, int] = {}
         self._kept: list[DeviceArray] = []  # calls hold bare addresses
+        self._tables: dict[bytes, DeviceArray] = {}
 
-    def link(self, instructions: Sequence[Kernel | Product | Gather]) -> list[list[Call]]:
+    def link(self, instructions: Sequence[Work | Loop]) -> list[list[Call]]:
         """The calls of each instruction. They are valid while this linker lives."""
         plans = [self._plan(instruction) for instruction in instructions]
         launches = [work for plan in plans for work in plan if isinstance(work, Launch)]
@@ -48,21 +50,28 @@ class Linker:
             if isinstance(work, Gemm):
                 return self._device.blas.bind(work.shape, addresses, work.alpha, work.beta, self._dtype)
             if work.table is not None:
-                self._kept.append(table := self._device.allocate(work.table.size, work.table.dtype))
-                self._device.upload(table, work.table)
-                addresses.append(self._device.address(table))
+                addresses.append(self._table_address(work.table))
             argument = struct.pack(f"{len(addresses)}P", *addresses) + work.fields
             return self._device.bind(functions[work.source], work.grid, BLOCK_THREADS, argument)
 
         return [list(map(bind, plan)) for plan in plans]
 
-    def _plan(self, instruction: Kernel | Product | Gather) -> list[Launch | Gemm]:
-        if isinstance(instruction, Gather):
-            return [self._launcher.gather(instruction)]
+    def _plan(self, instruction: Work | Loop) -> list[Launch | Gemm]:
+        if isinstance(instruction, IndexedSum):
+            return [*self._launcher.indexed(instruction)]
+        if isinstance(instruction, Loop):
+            return [work for step in instruction.unrolled() for work in self._plan(step)]
         plan: list[Launch | Gemm] = []
         for work in product_work(instruction) if isinstance(instruction, Product) else [instruction]:
             plan += self._launcher.kernel(work) if isinstance(work, Kernel) else [work]
         return plan
+
+    def _table_address(self, table: Array) -> int:
+        """The steps of a loop share their tables."""
+        if (key := table.tobytes()) not in self._tables:
+            self._tables[key] = self._device.allocate(table.size, table.dtype)
+            self._device.upload(self._tables[key], table)
+        return self._device.address(self._tables[key])
 
     def _reserve(self, operands: Sequence[Operand]) -> None:
         sizes: dict[Buffer, int] = {}

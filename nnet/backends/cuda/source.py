@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from enum import Enum
 from textwrap import indent
 from typing import NamedTuple
 
@@ -147,16 +148,51 @@ def kernel_source(formula: Formula) -> str:
     return _function(formula.types, fields, _reduction(formula) if reduces else _map(formula))
 
 
-def gather_source(width: int, types: Types) -> str:
-    """The argument holds the source, the output and the table of rows, then places and the vectors in a row."""
-    fields = ["Real *source, *output;", "const int* rows;", "Index places;", "Dim columns;"]
+class Terms(Enum):
+    """Those of an IndexedSum that one thread takes, as the bounds of its loop."""
+
+    ONE = "term = i2; term <= i2"  # the output has no table
+    OF_A_ROW = "term = a.starts[i2]; term < a.starts[i2 + 1]"
+    ALL = "term = 0; term < a.terms"  # any may go to any row, and the output is already filled
+
+
+def indexed_source(
+    widths: tuple[int, ...], has_tables: tuple[bool, ...], reduction: str, share: Terms, types: Types
+) -> str:
+    """The argument holds the factors, the output, the tables and perhaps `starts`; then sizes, strides and dims."""
+    output, count, fold = len(widths) - 1, len(widths) + sum(has_tables), reduction.title()
+    fields = [
+        f"Real* pointers[{count}];",
+        *["const int* starts;"] * (share is Terms.OF_A_ROW),
+        f"Index places, terms, strides[{count}][4];",
+        "Dim dims[4];",
+    ]
+
+    def address(operand: int, row: str) -> str:
+        indexes = enumerate(("i0", "i1", row, "i3"))
+        return f"a.pointers[{operand}] + ({' + '.join(f'{at} * a.strides[{operand}][{axis}]' for axis, at in indexes)})"
+
+    tables = iter(range(len(widths), count))
+    rows = [f"(Index)*({address(next(tables), 'term')})" if has_table else "term" for has_table in has_tables]
+    factors = " * ".join(f"x{n}[{'lane' if widths[n] > 1 else 0}]" for n in range(output))
+    each_lane = f"for (int lane = 0; lane < {widths[output]}; ++lane) total[lane] ="
+    step = [
+        *(f"const Index r{n} = {row}; if (r{n} < 0) continue;" for n, row in enumerate(rows)),
+        *(f"Real x{n}[{widths[n]}]; load(x{n}, {address(n, f'r{n}')});" for n in range(output)),
+        f"{each_lane} {fold}::fold(total[lane], {factors});",
+    ]
+    finish = [f"store(total, {address(output, 'i2')});"]
+    if share is Terms.ALL:
+        target, finish = address(output, f"r{output}"), []
+        step = [*step[:-1], f"load(total, {target});", step[-1], f"store(total, {target});"]
     body = [
         *_own_place(),
-        "Index row = place;",
-        "const Index column = take_digit(row, a.columns), from = a.rows[row];",
-        f"Real x[{width}] = {{}};",
-        f"if (from >= 0) load(x, a.source + (from * a.columns.dim + column) * {width});",
-        f"store(x, a.output + place * {width});",
+        "Index i0 = place;",
+        *(f"const Index i{axis} = take_digit(i0, a.dims[{axis}]);" for axis in (3, 2, 1)),
+        f"Real total[{widths[output]}];",
+        f"{each_lane} {fold}::start();",
+        *_block(f"for (Index {share.value}; ++term)", step),
+        *finish,
     ]
     return _function(types, fields, body)
 

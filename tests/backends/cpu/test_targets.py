@@ -6,7 +6,8 @@ import pytest
 from llvmlite import binding
 
 from nnet.backends.cpu import jit
-from nnet.backends.cpu.kernels import gather_code, kernel_code
+from nnet.backends.cpu.indexed import indexed_code
+from nnet.backends.cpu.kernels import kernel_code
 from nnet.backends.cpu.product_code import epilogue_code, multiply_code, pack_code
 from nnet.backends.cpu.products import _choose_tile
 from nnet.backends.cpu.rows import CONSTANT, CONTIGUOUS, STRIDED, Formula
@@ -37,7 +38,8 @@ def test_every_kind_of_function_compiles(name, itemsize):
     finish = (Step("product"), Step("load", (0,)), Step("add", (0, 1)))
     functions = [
         kernel_code(Formula(steps, results, (*spacings, STRIDED, CONTIGUOUS, CONSTANT), vectors), (False, True)),
-        gather_code(vectors),
+        indexed_code((*spacings, CONTIGUOUS), (False, True, True, True), "sum", vectors, 0),
+        indexed_code((CONTIGUOUS, CONTIGUOUS), (True, False), "max", vectors._replace(lanes=1), 1),
         pack_code(tile, CONTIGUOUS),
         pack_code(tile, STRIDED),
         multiply_code(tile, STRIDED),

@@ -1,0 +1,75 @@
+"""Sums over rows that tables pick: lookups, scatters, and products with a sparse graph.
+
+Tensors here are [outer, inner, rows, width], and tables [outer, inner, terms, 1]. Any axis but the third may be 1.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet.tensor.expression import Rule, Tensor
+from nnet.tensor.operations import Array
+
+
+class Picked(NamedTuple):
+    """Term k reads row `table[k]` of `value`, or row k if there is no table. A negative entry drops the term."""
+
+    value: Tensor
+    table: Tensor | None = None
+
+
+def indexed_sum(factors: Sequence[Picked], table: Tensor | None = None, rows: int = 0) -> Tensor:
+    """Each term is the product of its factors, and is added to its row of the result, which has `rows` rows.
+
+    Without a table, term k is row k. The derivative is the same sum, with the result and a factor exchanged.
+    """
+
+    def rule(number: int) -> Rule:
+        value, own = factors[number]
+        others = [Picked(other.value.detach(), other.table) for at, other in enumerate(factors) if at != number]
+        return lambda gradient: indexed_sum([Picked(gradient, table), *others], own, value.shape[2]).sum_to(value.shape)
+
+    result = _folded("sum", factors, table, rows)
+    return result.with_gradient(*((factor.value, rule(number)) for number, factor in enumerate(factors)))
+
+
+def indexed_max(value: Tensor, table: Tensor, rows: int) -> Tensor:
+    """The largest of the rows of `value` that the table sends to each row, or -inf. No gradient flows through it."""
+    return _folded("max", [Picked(value)], table, rows)
+
+
+def take(value: Tensor, table: Tensor) -> Tensor:
+    return indexed_sum([Picked(value, table)])
+
+
+def _folded(reduction: str, factors: Sequence[Picked], table: Tensor | None, rows: int) -> Tensor:
+    graph = factors[0].value.graph
+    tables = [own.node if own else None for own in (*(factor.table for factor in factors), table)]
+    return Tensor(graph, graph.indexed(reduction, [factor.value.node for factor in factors], tables, rows))
+
+
+class SparseForm:
+    """Σ weight[k] a[first[k]] b[second[k]] c[third[k]], for tables that never change, such as a graph's arcs.
+
+    The terms are kept in the order of each table, since a sum into rows that are in order runs in parallel on a GPU.
+    """
+
+    def __init__(self, tables: Sequence[Array], sizes: Sequence[int], weights: Array) -> None:
+        self._sizes = sizes
+        orders = [np.lexsort((tables[side - 1], tables[side])) for side in range(len(tables))]
+        self._sorted = [[own[order].reshape(1, 1, -1, 1) for own in (*tables, weights)] for order in orders]
+
+    def contract(self, *values: Tensor | None) -> Tensor:
+        """Sums over the sides that are given, which leaves the one that is None."""
+        free = next(side for side, value in enumerate(values) if value is None)
+        given = {side: value for side, value in enumerate(values) if value}
+        *tables, weights = map(next(iter(given.values())).constant, self._sorted[free])
+
+        def rule(side: int) -> Rule:
+            others = [value.detach() if value and at != side else None for at, value in enumerate(values)]
+            return lambda gradient: self.contract(*others[:free], gradient, *others[free + 1 :])
+
+        factors = [Picked(weights), *(Picked(value, tables[side]) for side, value in given.items())]
+        result = _folded("sum", factors, tables[free], self._sizes[free])
+        return result.with_gradient(*((value, rule(side)) for side, value in given.items()))
