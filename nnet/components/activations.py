@@ -8,14 +8,12 @@ from nnet.components import summaries
 from nnet.components.base import Component, rounded_average
 from nnet.components.fields import DIMENSION, NON_NEGATIVE, InFile, average, counter, empty, integer, real
 from nnet.components.scope import Scope
-from nnet.components.statistics import RunningAverages
+from nnet.components.statistics import REPAIR_PROBABILITY, RunningAverages, add_to_count
 from nnet.errors import NnetError
 from nnet.tensor.expression import Tensor
 
 # The value of a self-repair threshold that asks for the nonlinearity's own default.
 UNSET_THRESHOLD = -1000.0
-# Self-repair acts on this share of the minibatches, and more strongly to make up for it.
-_REPAIR_PROBABILITY = 0.5
 
 
 class NonlinearComponent(Component, abstract=True):
@@ -42,15 +40,14 @@ class NonlinearComponent(Component, abstract=True):
 
     def _store_averages(self, scope: Scope, **values: Tensor) -> None:
         if scope.mode.store_statistics:
-            frames, sequences, *columns = values["value_avg"].shape
-            averages = RunningAverages(scope, "count", frames * sequences)
+            averages = RunningAverages(scope, "count", values["value_avg"])
             for name, value in values.items():
-                averages.mix(name, value.detach().mean(0, 1), tuple(columns))
+                averages.mix(name, averages.mean(value), value.shape[2:])
 
     def _watch_gradient(self, scope: Scope, y: Tensor) -> Tensor:
         def watch(gradient: Tensor) -> Tensor:
-            averages = RunningAverages(scope, "oderiv_count", y.shape[0] * y.shape[1])
-            averages.mix_squares("oderiv_rms", gradient.square().mean(0, 1), y.shape[2:])
+            averages = RunningAverages(scope, "oderiv_count", gradient)
+            averages.mix_squares("oderiv_rms", averages.mean(gradient.square()), y.shape[2:])
             return gradient
 
         return y.with_gradient((y, watch))
@@ -112,11 +109,10 @@ class UnitComponent(NonlinearComponent, abstract=True):
         if not self.self_repair_scale or not (scope.mode.store_statistics or (self.count and self.deriv_avg.size)):
             return gradient
         needy, push = self.repair(y, scope.statistic("deriv_avg", *y.shape[2:])[0])
-        is_chosen = scope.random() < _REPAIR_PROBABILITY
+        is_chosen = scope.random() < REPAIR_PROBABILITY
         for name, units in (("num_dims_self_repaired", needy.total()), ("num_dims_processed", needy.size)):
-            count, variable = scope.statistic(name)
-            (count + is_chosen * units).store(variable)
-        return gradient + push * (is_chosen * (self.self_repair_scale / _REPAIR_PROBABILITY))
+            add_to_count(scope, name, is_chosen * units)
+        return gradient + push * (is_chosen * (self.self_repair_scale / REPAIR_PROBABILITY))
 
 
 def _threshold(value: float, default: float) -> float:

@@ -3,10 +3,11 @@
 import numpy as np
 
 from nnet.components.base import Component
+from nnet.components.config_line import ConfigLine
 from nnet.components.fields import DIMENSION, NON_NEGATIVE, POSITIVE, PROPORTION, InFile, boolean, flag, integer, real
 from nnet.components.scope import Scope
 from nnet.errors import NnetError
-from nnet.tensor.expression import Tensor
+from nnet.tensor.expression import Tensor, concatenate
 
 
 class RandomComponent(Component, abstract=True):
@@ -25,9 +26,20 @@ class RandomComponent(Component, abstract=True):
         return self.test_mode or scope.mode.dropout_test_mode
 
 
+def _per_row(scope: Scope, frames: int, sequences: int) -> Tensor:
+    """[frames, sequences, 1] uniform numbers."""
+    seed = scope.random()
+    return seed.hash(seed.constant(np.arange(frames * sequences).reshape(frames, sequences, 1)))
+
+
 def _per_column(rows: Tensor, columns: int) -> Tensor:
     """From a uniform number for each row, one for each of its columns."""
     return rows.hash(rows.constant(np.arange(columns)))
+
+
+def _around_one(uniform: Tensor, proportion: float) -> Tensor:
+    """A continuous mask, within twice the proportion of 1."""
+    return uniform * (4 * proportion) + (1 - 2 * proportion)
 
 
 class DropoutComponent(RandomComponent):
@@ -48,7 +60,7 @@ class DropoutComponent(RandomComponent):
         x = scope.input()
         if self.is_testing(scope) or not self.dropout_proportion:
             return x * (1 - self.dropout_proportion)
-        uniform = scope.random().hash(x.constant(np.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], 1)))
+        uniform = _per_row(scope, *x.shape[:2])
         return x * ((uniform if self.dropout_per_frame else _per_column(uniform, self.dim)) > self.dropout_proportion)
 
 
@@ -84,7 +96,7 @@ class GeneralDropoutComponent(RandomComponent):
             return x * self._band_mask(uniform)
         uniform = _per_column(uniform, self.block_dim)
         if self.continuous:
-            return x * (uniform * (4 * proportion) + (1 - 2 * proportion))
+            return x * _around_one(uniform, proportion)
         return x * ((uniform > proportion) * (1 / (1 - proportion) if proportion < 1 else 0))
 
     def _band_mask(self, uniform: Tensor) -> Tensor:
@@ -115,3 +127,92 @@ class GeneralDropoutComponent(RandomComponent):
     def describe(self, singular_values: bool) -> list[str]:
         specaugment = "specaugment-max-proportion specaugment-max-regions" if self.specaugment_max_proportion else ""
         return self.entries(f"dim block-dim dropout-proportion continuous? {specaugment} time-period?")
+
+
+class DropoutMaskComponent(RandomComponent):
+    """Reads nothing, and gives a mask for another component to apply. Test mode gives the mask's mean.
+
+    Two or three columns are taken for an LSTM's gates: the first two are dropped together as seldom as possible.
+    """
+
+    dim = integer(allowed=DIMENSION, token="<OutputDim>", option="output-dim")
+    dropout_proportion = real(0.5, allowed=PROPORTION)
+    test_mode = boolean(False, in_file=InFile.NEWER)
+    continuous = flag(False, in_file=InFile.IF_SET)
+
+    info_entries = "output-dim dropout-proportion continuous?"
+    examples = (
+        "output-dim=3",
+        "output-dim=5 dropout-proportion=0.2 test-mode=true",
+        "output-dim=4 dropout-proportion=0.3 continuous=true",
+    )
+
+    @property
+    def time_offsets(self) -> tuple[int, ...]:
+        return ()
+
+    def initialize(self, line: ConfigLine, random: np.random.Generator) -> None:
+        line.require("output-dim", str)
+
+    def forward(self, scope: Scope) -> Tensor:
+        t, n = scope.frame_indexes()
+        rows, proportion = (len(t), n.shape[1]), self.dropout_proportion
+        if self.is_testing(scope) or not proportion:
+            return scope.random().constant(1 if self.continuous else 1 - proportion).broadcast((*rows, self.dim))
+        uniform = _per_column(_per_row(scope, *rows), self.dim)
+        if self.continuous:
+            return _around_one(uniform, proportion)
+        if self.dim in (2, 3):
+            first = uniform.slice(-1, range(1))
+            uniform = concatenate(
+                [first, 1 - first, *[uniform.slice(-1, range(self.dim - 1, self.dim))] * (self.dim - 2)]
+            )
+        return uniform > proportion
+
+
+class SpecAugmentTimeMaskComponent(Component):
+    """Cuts each sequence into runs of random length, and zeroes every other one. Test mode is the identity."""
+
+    dim = integer(allowed=DIMENSION)
+    zeroed_proportion = real(0.25, allowed=PROPORTION)
+    time_mask_max_frames = integer(10, allowed=POSITIVE)
+    test_mode = flag(False, in_file=InFile.IF_SET, option=None)
+
+    info_entries = "dim zeroed-proportion time-mask-max-frames"
+    examples = ("dim=4", "dim=3 zeroed-proportion=0.5 time-mask-max-frames=2")
+
+    @property
+    def input_dim(self) -> int:
+        return self.dim
+
+    def forward(self, scope: Scope) -> Tensor:
+        x = scope.input()
+        if self.test_mode or scope.mode.dropout_test_mode or not self.zeroed_proportion:
+            return x
+        _, n = scope.frame_indexes()
+        if len(n) == 1:
+            places = np.arange(x.shape[0])
+            starts, ends = (edge.reshape(1, *edge.shape) for edge in self._zeroed_runs(scope, x.shape[1], len(places)))
+        else:
+            # The frames of all sequences lie on one axis.
+            owners, order = n.ravel(), np.argsort(n.ravel(), kind="stable")
+            places = np.argsort(order) - np.searchsorted(owners[order], owners)
+            runs = self._zeroed_runs(scope, int(owners.max()) + 1, int(places.max()) + 1)
+            starts, ends = (edge.rows(owners).reshape(len(owners), 1, -1) for edge in runs)
+        place = x.constant(places.reshape(-1, 1, 1))
+        return x * (1 - ((place < ends) - (place < starts)).sum(-1))
+
+    def _zeroed_runs(self, scope: Scope, sequences: int, frames: int) -> tuple[Tensor, Tensor]:
+        """[sequences, runs]: where each zeroed run starts, and where the kept run after it does."""
+        share, longest_zeroed = self.zeroed_proportion, self.time_mask_max_frames
+        longest_kept = max(int(np.float32(longest_zeroed) * np.float32(1 - share) / np.float32(share)), 1)
+        # Twice the expected number and more, so that they practically always outlast the frames.
+        runs = 4 * frames // (longest_zeroed + longest_kept + 2) + 16
+        uniform = _per_row(scope, sequences, runs).reshape(sequences, runs)
+        kept, zeroed = (
+            (uniform.hash(draw) * most).floor() + 1 for draw, most in enumerate((longest_kept, longest_zeroed))
+        )
+        # As in Kaldi, a sequence begins with a kept run only with the probability `share`.
+        kept *= uniform.hash(2) < uniform.constant(np.where(np.arange(runs) == 0, share, 1))
+        ends = (kept + zeroed) @ uniform.constant(np.triu(np.ones((runs, runs))))
+        return ends - zeroed, ends

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,19 @@ from nnet.errors import NnetError
 from nnet.tensor.expression import Tensor, concatenate
 
 _SMALLEST_MEAN_SQUARE = 2.0**-66
+
+
+def _moments(x: Tensor, mean_of: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    mean = mean_of(x)
+    return mean, (mean_of(x.square()) - mean.square()).maximum(0)
+
+
+def _call_mean(scope: Scope, value: Tensor) -> Tensor:
+    """`Scope.call_mean`, over the blocks too. If one call holds all the frames, one reduction does both."""
+    mean = scope.call_mean(value)
+    if len(value.shape) == 3:
+        return mean
+    return value.mean(0, 1, 2) if mean.shape[0] == 1 else mean.mean(2)
 
 
 class BatchNormComponent(Component):
@@ -43,11 +58,9 @@ class BatchNormComponent(Component):
     def forward(self, scope: Scope) -> Tensor:
         x = scope.input(self.block_dim)
         if not (self.test_mode or scope.mode.batch_norm_test_mode):
-            rows = range(len(x.shape) - 1)
-            mean = x.mean(*rows)
-            variance = (x.square().mean(*rows) - mean.square()).maximum(0)
+            mean, variance = _moments(x, partial(_call_mean, scope))
             if scope.mode.store_statistics:
-                self._store(RunningAverages(scope, "count", x.size // self.block_dim), mean.detach(), variance.detach())
+                self._store(scope, x.detach())
         elif self.count:
             mean, variance = x.constant(self.stats_mean), x.constant(self.stats_var).maximum(0)
         else:
@@ -55,8 +68,9 @@ class BatchNormComponent(Component):
             mean, variance = x.constant(0), x.constant(1)
         return (x - mean) * (self.target_rms / (variance + self.epsilon).sqrt())
 
-    @staticmethod
-    def _store(averages: RunningAverages, mean: Tensor, variance: Tensor) -> None:
+    def _store(self, scope: Scope, x: Tensor) -> None:
+        averages = RunningAverages(scope, "count", x, self.dim // self.block_dim)
+        mean, variance = _moments(x, lambda value: averages.mean(value, *range(2, len(x.shape) - 1)))
         shift = mean - averages.read("stats_mean", mean.shape[-1:])
         averages.mix("stats_var", variance + shift.square() * (1 - averages.share), mean.shape[-1:])
         averages.mix("stats_mean", mean, mean.shape[-1:])
