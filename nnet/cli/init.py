@@ -5,7 +5,7 @@ import logging
 from nnet.cli.program import argument, option, program
 from nnet.errors import NnetError
 from nnet.model.config import read_config
-from nnet.model.files import read_model, write_network
+from nnet.model.files import Model, read_model, write_as_named
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +20,7 @@ def command(binary: bool, srand: int, existing_model_in: tuple[str, ...], config
     """Make a raw model from a config file, or add the config's lines to an existing model."""
     if len(existing_model_in) > 1:
         raise NnetError(f"too many arguments ({len(existing_model_in) + 2}); expected 2 or 3")
-    existing = read_model(existing_model_in[0]).network if existing_model_in else None
-    write_network(read_config(config_in, srand, existing), raw_model_out, binary)
+    existing = read_model(existing_model_in[0]) if existing_model_in else None
+    network = read_config(config_in, srand, existing.network if existing else None)
+    write_as_named(existing._replace(network=network) if existing else Model(network), raw_model_out, binary)
     logger.info("Initialized raw neural net and wrote it to %s", raw_model_out)

@@ -18,7 +18,7 @@ for _path in sorted(Path(__file__).parent.glob("[a-z]*.py")):
 def component_type(name: str) -> type[Component]:
     if name not in COMPONENT_TYPES:
         hint = suggestion(name, COMPONENT_TYPES, likeness=0.9)  # the common suffix makes any two names look alike
-        raise NnetError(f"unknown or unsupported component type {quoted(name)}{hint}")
+        raise NnetError(f"unknown component type {quoted(name)}{hint}")
     return COMPONENT_TYPES[name]
 
 

@@ -6,31 +6,59 @@ from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
+import numpy as np
+
 from nnet.components.affine import AffineComponent, FixedAffineComponent
 from nnet.components.base import Component, UpdatableComponent
-from nnet.components.config_line import ConfigLine, parse_boolean, parse_name, parse_real, quoted, suggestion
-from nnet.components.dropout import RandomComponent
-from nnet.components.fields import NON_NEGATIVE, PROPORTION
+from nnet.components.blocks import BlockAffineComponent, RepeatedAffineComponent
+from nnet.components.composite import CompositeComponent
+from nnet.components.config_line import (
+    ConfigLine,
+    parse_boolean,
+    parse_integer,
+    parse_name,
+    parse_real,
+    quoted,
+    suggestion,
+)
+from nnet.components.fields import NON_NEGATIVE, POSITIVE, PROPORTION, Allowed
 from nnet.errors import NnetError, located
 from nnet.model.config import config_lines
-from nnet.model.descriptors import NODE, Descriptor
-from nnet.model.network import DimRangeNode, InputNode, Network, Node
+from nnet.model.low_rank import apply_svd, reduce_rank
+from nnet.model.making import make_component, training_options
+from nnet.model.network import Network, with_sources_renamed
 
 logger = logging.getLogger(__name__)
 
 C = TypeVar("C", bound=Component)
 
+_AT_MOST_ONE = Allowed("at most 1", lambda value: value <= 1)
+
 
 def apply_edits(network: Network, lines: Iterable[str]) -> None:
     for place, line in config_lines(lines):
         with located(place):
-            if line.keyword in ("apply-svd", "reduce-rank"):
-                raise NnetError(f"the directive {line.keyword} is not supported")
             if line.keyword not in _DIRECTIVES:
                 raise NnetError(f"unknown directive {quoted(line.keyword)}{suggestion(line.keyword, _DIRECTIVES)}")
             _DIRECTIVES[line.keyword](network, line)
             line.finish()
             network.check()
+
+
+def repeated_to_block(network: Network) -> None:
+    """Give each block of a repeated affine component its own copy of the parameters."""
+    network.components = {name: _as_block(component) for name, component in network.components.items()}
+
+
+def _as_block(component: Component) -> Component:
+    if isinstance(component, CompositeComponent):
+        component.chain = tuple(map(_as_block, component.chain))
+    if not isinstance(component, RepeatedAffineComponent):
+        return component
+    blocks = component.num_repeats
+    weights, bias = np.tile(component.weights, (blocks, 1)), np.tile(component.bias, blocks)
+    options = training_options(component)
+    return make_component(BlockAffineComponent, num_blocks=blocks, weights=weights, bias=bias, **options)
 
 
 def _matching(names: Iterable[str], pattern: str, what: str) -> list[str]:
@@ -42,9 +70,13 @@ def _matching(names: Iterable[str], pattern: str, what: str) -> list[str]:
     return matches
 
 
-def _components(network: Network, line: ConfigLine, kind: type[C]) -> dict[str, C]:
-    """The components of this kind that the line's `name` selects."""
-    candidates = {name: component for name, component in network.components.items() if isinstance(component, kind)}
+def _components(network: Network, line: ConfigLine, kind: type[C], field: str | None = None) -> dict[str, C]:
+    """The components of this kind, and with this field, that the line's `name` selects."""
+    candidates = {
+        name: component
+        for name, component in network.components.items()
+        if isinstance(component, kind) and (field is None or field in component.fields)
+    }
     names = _matching(candidates, line.get("name", str, "*"), f"component that {line.keyword} applies to")
     return {name: candidates[name] for name in names}
 
@@ -67,9 +99,9 @@ def _set_learning_rate_factor(network: Network, line: ConfigLine) -> None:
 
 def _set_dropout_proportion(network: Network, line: ConfigLine) -> None:
     proportion = PROPORTION.check("proportion", line.require("proportion", parse_real))
-    selected = _components(network, line, RandomComponent)
+    selected = _components(network, line, Component, "dropout_proportion")
     for component in selected.values():
-        component.dropout_proportion = proportion
+        component.fields["dropout_proportion"].assign(component, proportion)
     logger.info("Set dropout proportions for %d components.", len(selected))
 
 
@@ -80,22 +112,31 @@ def _convert_to_fixed_affine(network: Network, line: ConfigLine) -> None:
     logger.info("Converted %d components to FixedAffineComponent.", len(selected))
 
 
+def _apply_svd(network: Network, line: ConfigLine) -> None:
+    line.require("name", str)
+    rank = line.get("bottleneck-dim", parse_integer, -1)
+    energy_share = _AT_MOST_ONE.check("energy-threshold", line.get("energy-threshold", parse_real, -1.0))
+    largest_ratio = POSITIVE.check("shrinkage-threshold", line.get("shrinkage-threshold", parse_real, 1.0))
+    line.finish()  # before the slow part
+    if rank <= 0 and energy_share <= 0:
+        raise NnetError("apply-svd needs a positive bottleneck-dim or energy-threshold")
+    apply_svd(network, _components(network, line, AffineComponent), rank, energy_share, largest_ratio)
+
+
+def _reduce_rank(network: Network, line: ConfigLine) -> None:
+    line.require("name", str)
+    rank = POSITIVE.check("rank", line.require("rank", parse_integer))
+    reduce_rank(_components(network, line, AffineComponent), rank)
+
+
 def _rename_node(network: Network, line: ConfigLine) -> None:
     old, new = line.require("old-name", str), line.require("new-name", parse_name)
     if old not in network.nodes:
         raise NnetError(f"there is no node {quoted(old)}{suggestion(old, network.nodes)}")
     if new in network.nodes:
         raise NnetError(f"there is already a node '{new}'")
-
-    def in_descriptor(descriptor: Descriptor) -> Descriptor:
-        return descriptor._replace(name=new) if descriptor.form == NODE and descriptor.name == old else descriptor
-
-    def in_node(node: Node) -> Node:
-        if isinstance(node, DimRangeNode):
-            return node._replace(source=new) if node.source == old else node
-        return node if isinstance(node, InputNode) else node._replace(input=node.input.map(in_descriptor))
-
-    network.nodes = {new if name == old else name: in_node(node) for name, node in network.nodes.items()}
+    names = {old: new}
+    network.nodes = {names.get(name, name): with_sources_renamed(node, names) for name, node in network.nodes.items()}
 
 
 def _remove_output_nodes(network: Network, line: ConfigLine) -> None:
@@ -108,18 +149,11 @@ def _remove_output_nodes(network: Network, line: ConfigLine) -> None:
 
 
 def _remove_orphan_nodes(network: Network, line: ConfigLine) -> None:
-    kept = [] if line.get("remove-orphan-inputs", parse_boolean, False) else network.input_names
-    names = [name for name in network.orphan_nodes() if name not in kept]
-    for name in names:
-        del network.nodes[name]
-    logger.info("Removed %d orphan nodes.", len(names))
+    network.remove_orphan_nodes(line.get("remove-orphan-inputs", parse_boolean, False))
 
 
 def _remove_orphan_components(network: Network, line: ConfigLine) -> None:
-    names = network.orphan_components()
-    for name in names:
-        del network.components[name]
-    logger.info("Removing %d orphan components.", len(names))
+    network.remove_orphan_components()
 
 
 def _remove_orphans(network: Network, line: ConfigLine) -> None:
@@ -128,7 +162,9 @@ def _remove_orphans(network: Network, line: ConfigLine) -> None:
 
 
 _DIRECTIVES: dict[str, Callable[[Network, ConfigLine], None]] = {
+    "apply-svd": _apply_svd,
     "convert-to-fixed-affine": _convert_to_fixed_affine,
+    "reduce-rank": _reduce_rank,
     "remove-orphan-components": _remove_orphan_components,
     "remove-orphan-nodes": _remove_orphan_nodes,
     "remove-orphans": _remove_orphans,

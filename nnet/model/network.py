@@ -2,14 +2,14 @@
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from nnet.components.base import Component, UpdatableComponent
 from nnet.components.config_line import suggestion
 from nnet.components.normalization import BatchNormComponent
 from nnet.errors import NnetError, located
-from nnet.model.descriptors import FORMS, Descriptor
+from nnet.model.descriptors import FORMS, NODE, Descriptor
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +44,26 @@ def sources(node: Node) -> tuple[str, ...]:
     if isinstance(node, InputNode):
         return ()
     return (node.source,) if isinstance(node, DimRangeNode) else node.input.sources
+
+
+def with_sources_renamed(node: Node, names: Mapping[str, str]) -> Node:
+    """The same node, reading `names[source]` in place of each source that is listed."""
+
+    def renamed(descriptor: Descriptor) -> Descriptor:
+        if descriptor.form != NODE:
+            return descriptor
+        return descriptor._replace(name=names.get(descriptor.name, descriptor.name))
+
+    if isinstance(node, DimRangeNode):
+        return node._replace(source=names.get(node.source, node.source))
+    return node if isinstance(node, InputNode) else node._replace(input=node.input.map(renamed))
+
+
+def with_members(component: Component) -> Iterator[Component]:
+    """A component, and all those inside it."""
+    yield component
+    for member in component.members():
+        yield from with_members(member)
 
 
 class Network:
@@ -84,15 +104,28 @@ class Network:
             return self.components[node.component].output_dim
         return node.input.dim(self.dim) if isinstance(node, OutputNode) else node.dim
 
+    @property
+    def updatable_components(self) -> dict[str, UpdatableComponent]:
+        """Those that have something to train."""
+        return {
+            name: component
+            for name, component in self.components.items()
+            if isinstance(component, UpdatableComponent) and component.num_parameters
+        }
+
     def scale(self, factor: float) -> None:
+        if factor != 1:
+            for component in self.components.values():
+                component.scale(factor)
+
+    def zero_statistics(self) -> None:
         for component in self.components.values():
-            component.scale(factor)
+            component.zero_statistics()
 
     def set_learning_rate(self, rate: float) -> None:
         """Each component multiplies it by its own factor."""
-        for component in self.components.values():
-            if isinstance(component, UpdatableComponent):
-                component.set_learning_rate(rate)
+        for component in self.updatable_components.values():
+            component.set_learning_rate(rate)
 
     def set_batchnorm_test_mode(self, test_mode: bool) -> None:
         for component in self.components.values():
@@ -116,6 +149,18 @@ class Network:
     def orphan_components(self) -> list[str]:
         used = {node.component for node in self.nodes.values() if isinstance(node, ComponentNode)}
         return [name for name in self.components if name not in used]
+
+    def remove_orphan_nodes(self, inputs_too: bool = False) -> None:
+        names = [name for name in self.orphan_nodes() if inputs_too or not isinstance(self.nodes[name], InputNode)]
+        for name in names:
+            del self.nodes[name]
+        logger.info("Removed %d orphan nodes.", len(names))
+
+    def remove_orphan_components(self) -> None:
+        names = self.orphan_components()
+        for name in names:
+            del self.components[name]
+        logger.info("Removing %d orphan components.", len(names))
 
     def warn_of_orphans(self) -> None:
         for name in self.orphan_components():

@@ -15,7 +15,7 @@ def test_bin_holds_every_program():
     assert {path.name for path in (ROOT / "bin").iterdir()} == {"nnet", *(f"nnet-{name}" for name in PROGRAMS)}
 
 
-@pytest.mark.parametrize("name", [name for name in PROGRAMS if name.endswith("-egs")])
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_help_has_an_example(name, capsys):
     assert run([name, "--help"]) == 0
     assert f"Examples:\n  nnet-{name} " in capsys.readouterr().out

@@ -83,9 +83,11 @@ def test_the_programs_work_in_a_pipeline(nnet):
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("--prepare-for-test=true", "--prepare-for-test=true is not supported"),
-        ("--edits=apply-svd name=* bottleneck-dim=2", "apply-svd is not supported"),
-        ("--edits=reduce-rank name=* rank=2", "reduce-rank is not supported"),
+        ("--scale=inf", "--scale"),
+        ("--edits=apply-svd name=*", "a positive bottleneck-dim or energy-threshold"),
+        ("--edits=apply-svd bottleneck-dim=2", "option 'name' is missing"),
+        ("--edits=apply-svd name=* energy-threshold=90", "at most 1"),
+        ("--edits=reduce-rank name=* rank=0", "rank must be positive"),
         ("--edits=remove-orphan", "did you mean 'remove-orphans'"),
         ("--edits=remove-orphans; set-learning-rate rate=1", "--edits: line 2: option 'learning-rate' is missing"),
         ("--edits=set-dropout-proportion proportion=2", "between 0 and 1"),
