@@ -115,7 +115,7 @@ def candidate_frames(members: Iterable[NodeReader], wanted: Keys, supplied: Keys
         lanes = pack(0, every_x[:, None], union([n[: len(wanted)]])).ravel()
     blocks = union([t // step])
     every_t = union([blocks - 1, blocks, blocks + 1])[:, None] * step + np.arange(step)
-    return (pack(every_t.reshape(-1, 1)) + lanes).ravel()
+    return np.ravel(pack(every_t.reshape(-1, 1)) + lanes)
 
 
 def reached_frames(members: Mapping[str, NodeReader], wanted: Frames, candidates: Frames, absent: Frames) -> Frames:
