@@ -29,9 +29,10 @@ LAYER_TYPES = (
 )
 
 
-def example_lines():
-    """Every example of every component type, as `type=... options`."""
-    return [f"type={name} {options}" for name, kind in sorted(COMPONENT_TYPES.items()) for options in kind.examples]
+def example_lines(*types):
+    """The examples of these component types, or of all, as `type=... options`."""
+    names = types or sorted(COMPONENT_TYPES)
+    return [f"type={name} {options}" for name in names for options in COMPONENT_TYPES[name].examples]
 
 
 class RandomNetwork(NamedTuple):

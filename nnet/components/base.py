@@ -19,7 +19,10 @@ COMPONENT_TYPES: dict[str, type[Component]] = {}
 
 
 class Component:
-    """A layer. A subclass is registered under its own name unless it is declared with `abstract=True`."""
+    """A layer. A subclass is registered under its own name unless it is declared with `abstract=True`.
+
+    `without` names inherited fields that the type's configs and files lack. They keep their defaults.
+    """
 
     fields: ClassVar[dict[str, Field]] = {}
     # The info line's entries after the type; see `entries`.
@@ -27,10 +30,12 @@ class Component:
     # Small config options that between them use every feature. The tests run on each.
     examples: ClassVar[tuple[str, ...]] = ()
 
-    def __init_subclass__(cls, abstract: bool = False) -> None:
+    def __init_subclass__(cls, abstract: bool = False, without: Sequence[str] = ()) -> None:
         declared = {name: field for name, field in vars(cls).items() if isinstance(field, Field)}
         # A field that is declared again takes its new place in the file.
         cls.fields = {name: field for name, field in cls.fields.items() if name not in declared} | declared
+        for name in without:
+            setattr(cls, name, cls.fields.pop(name).default)
         if not abstract:
             COMPONENT_TYPES[cls.__name__] = cls
 
@@ -73,12 +78,13 @@ class Component:
         raise NotImplementedError
 
     def parameters(self) -> dict[str, Array]:
-        """The trainable arrays themselves, by attribute name, in Kaldi's order."""
+        """The trainable arrays themselves, by attribute name, in Kaldi's order. Members list their own."""
         return {}
 
     @property
     def num_parameters(self) -> int:
-        return sum(array.size for array in self.parameters().values())
+        own = sum(array.size for array in self.parameters().values())
+        return own + sum(member.num_parameters for member in self.members())
 
     def scale(self, factor: float) -> None:
         """Scale the parameters, and the weight of the stored statistics."""
@@ -127,7 +133,7 @@ class Component:
 
     def _complete(self, line: ConfigLine | None) -> None:
         for name, field in self.fields.items():
-            if name in vars(self) or field.in_file is InFile.FORMER:
+            if field.source in vars(self) or field.in_file is InFile.FORMER:
                 continue
             if line is None and field.in_file is InFile.ALWAYS:
                 raise NnetError(f"{field.tokens[-1]} is missing")
@@ -163,12 +169,12 @@ class Component:
         with np.errstate(all="ignore"):
             values = vars(self) | self.statistics_as_written()
         writer.token(f"<{type(self).__name__}>")
-        for name, field in self.fields.items():
+        for field in self.fields.values():
             if field.in_file is InFile.FORMER or (field.in_file is InFile.IF_SET and field.is_default(self)):
                 continue
             for token in field.tokens:
                 writer.token(token)
-            field.kind.write(writer, values[name])
+            field.kind.write(writer, values[field.source])
         writer.token(f"</{type(self).__name__}>")
 
     def statistics_as_written(self) -> dict[str, Any]:
@@ -187,13 +193,12 @@ class Component:
         entries = []
         for label in labels.split():
             name = label.rstrip("?").replace("-", "_")
-            if not (label.endswith("?") and self.fields[name].is_default(self)):
+            if not (label.endswith("?") and (name not in self.fields or self.fields[name].is_default(self))):
                 entries.append(f"{label.rstrip('?')}={show(getattr(self, name))}")
         return entries
 
     def check_blocks(self, block_dim: int) -> None:
-        if self.input_dim % block_dim:
-            raise NnetError(f"block-dim={block_dim} does not divide the dimension {self.input_dim}")
+        check_divides("block-dim", block_dim, self.input_dim)
 
 
 class UpdatableComponent(Component, abstract=True):
@@ -214,6 +219,11 @@ class UpdatableComponent(Component, abstract=True):
     def set_learning_rate(self, rate: float) -> None:
         """Set the rate before this component's factor."""
         self.learning_rate = single_precision(single_precision(rate) * self.learning_rate_factor)
+
+
+def check_divides(option: str, divisor: int, dim: int) -> None:
+    if dim % divisor:
+        raise NnetError(f"{option}={divisor} does not divide the dimension {dim}")
 
 
 def rounded_average(average: Array, count: float) -> Array:

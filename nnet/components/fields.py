@@ -37,6 +37,7 @@ POSITIVE = Allowed("positive", lambda value: value > 0)
 NON_NEGATIVE = Allowed("zero or more", lambda value: value >= 0)
 PROPORTION = Allowed("between 0 and 1", lambda value: 0 <= value <= 1)
 DIMENSION = Allowed(f"between 1 and {MAX_DIM}", lambda value: 1 <= value <= MAX_DIM)
+NON_EMPTY = Allowed("a vector of one or more elements", lambda value: len(value) > 0)
 OFFSETS = Allowed(
     f"one or more different offsets within {MAX_OFFSET} of zero",
     lambda value: 0 < len(set(value)) == len(value) and bool(np.abs(value).max() <= MAX_OFFSET),
@@ -84,6 +85,7 @@ class Field:
         self.label = name.replace("_", "-")
         self.tokens = self._settings.get("token", f"<{name.title().replace('_', '')}>").split()
         self.attributes = self._settings.get("sets", name).split()
+        self.source = name if name in self.attributes or not self.attributes else self.attributes[0]  # what is written
         settable = self.kind.parse is not None and self.in_file is not InFile.FORMER
         self.option = self._settings.get("option", self.label if settable else None)
 
@@ -91,7 +93,7 @@ class Field:
         return self.default(component) if callable(self.default) else self.default
 
     def is_default(self, component: object) -> bool:
-        return bool(getattr(component, self.name) == self.default_for(component))
+        return bool(getattr(component, self.source) == self.default_for(component))
 
     def assign(self, component: object, value: Any) -> None:
         if "allowed" in self._settings:
@@ -148,6 +150,11 @@ COUNT = Kind(Reader.real, Writer.double)
 AVERAGE = Kind(lambda reader: reader.vector(np.float64), Writer.vector)
 counter = Declarer[float](COUNT)
 average = Declarer[Array](AVERAGE)
+
+
+def repeated_is_gradient() -> bool:
+    """Two types write `<IsGradient>` a second time, after their parameters."""
+    return boolean(False, token="<IsGradient>", option=None, sets="is_gradient", in_file=InFile.NEWER)
 
 
 def empty(component: object) -> Array:

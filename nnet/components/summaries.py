@@ -48,6 +48,10 @@ def moments(name: str, values: Array) -> str:
     return f"{name}-{{mean,stddev}}={mean:.4g},{stddev:.4g}"
 
 
+def extremes(name: str, values: Array) -> list[str]:
+    return [f"{name}-min={values.min():g}", f"{name}-max={values.max():g}"]
+
+
 def rms(name: str, values: Array) -> str:
     return f"{name}-rms={np.sqrt(_mean_square(values)):.4g}"
 

@@ -1,4 +1,4 @@
-"""What the components built on one trainable matrix share: its initial values and its training options."""
+"""The initial values of parameters, and the training options of the components that are built on one matrix."""
 
 from __future__ import annotations
 
@@ -78,9 +78,15 @@ def check_shapes(weights: Array, bias: Array | None) -> None:
         raise NnetError(f"the bias has {len(bias)} elements, but the weights have {len(weights)} rows")
 
 
+def configured_dim(line: ConfigLine, name: str, default: int | None = None) -> int:
+    if default is not None and not line.has(name):
+        return default
+    return DIMENSION.check(name, line.require(name, parse_integer))
+
+
 def configured_dims(line: ConfigLine) -> tuple[int, int]:
     """(output-dim, input-dim), the order of a weight matrix's axes."""
-    inputs, outputs = (DIMENSION.check(name, line.require(name, parse_integer)) for name in ("input-dim", "output-dim"))
+    inputs, outputs = configured_dim(line, "input-dim"), configured_dim(line, "output-dim")
     return outputs, inputs
 
 
@@ -104,8 +110,24 @@ def random_weights(line: ConfigLine, random: np.random.Generator, rows: int, col
 
 
 def random_bias(line: ConfigLine, random: np.random.Generator, size: int, stddev: float, with_mean: bool) -> Array:
-    mean = line.get("bias-mean", parse_real, 0.0) if with_mean else 0.0
-    return gaussian(random, (size,), _stddev(line, "bias-stddev", stddev)) + np.float32(mean)
+    return random_vector(line, random, "bias", size, 0.0 if with_mean else None, stddev)
+
+
+def random_vector(
+    line: ConfigLine, random: np.random.Generator, prefix: str, size: int, mean: float | None, stddev: float = 0.0
+) -> Array:
+    """Takes `prefix-stddev` and, unless its default `mean` is None, `prefix-mean`."""
+    shift = 0.0 if mean is None else line.get(f"{prefix}-mean", parse_real, mean)
+    return gaussian(random, (size,), _stddev(line, f"{prefix}-stddev", stddev)) + np.float32(shift)
+
+
+def vector_from_file(line: ConfigLine, option: str) -> Array:
+    filename = line.require(option, str)
+    with read_object(filename) as reader:
+        values = reader.vector().astype(np.float32)
+    if not values.size or not np.isfinite(values).all():
+        raise NnetError(f"{filename} must hold a finite vector of at least 1 element")
+    return values
 
 
 def weights_from_file(line: ConfigLine, with_bias: bool) -> tuple[Array, Array]:

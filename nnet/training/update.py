@@ -24,14 +24,17 @@ class Update(NamedTuple):
 
 
 class UpdateRule:
-    """Holds what lasts from step to step. `components` are those that can change, in the order of `factors`."""
+    """Holds what lasts from step to step. `components` are those that can change, in the order of `factors`.
+
+    The members of a composite stand in its place. As in Kaldi, their own max-change, l2 and constraint do not apply.
+    """
 
     def __init__(self, state: NetworkState, max_change: float, momentum: float) -> None:
         self._state, self._max_change, self._momentum = state, max_change, momentum
         self.components = {
             name: component
-            for name, component in state.network.components.items()
-            if isinstance(component, UpdatableComponent) and component.learning_rate
+            for name, component in state.components.items()
+            if isinstance(component, UpdatableComponent) and component.learning_rate and component.parameters()
         }
         rates = [component.learning_rate for component in self.components.values()]
         self.learning_rates = Buffer.holding("learning_rates", np.array(rates))
@@ -64,7 +67,7 @@ class UpdateRule:
             changes[name] = {}
             for attribute in component.parameters():
                 terms = [own[attribute] * (rate * factor) for own, factor in directions if attribute in own]
-                if component.l2_regularize:
+                if component.l2_regularize and name in self._state.network.components:
                     terms.append(
                         self._read(graph, name, attribute) * (rate * l2_scale * (-2 * component.l2_regularize))
                     )
@@ -98,7 +101,9 @@ class UpdateRule:
             add_all([*(change.square().total() for change in own.values())] or [nothing]) for own in changes.values()
         ]
         norms = concatenate([square.reshape(1) for square in squares] or [nothing]).sqrt() * (1 - self._momentum)
-        limits = np.array([component.max_change or np.inf for component in self.components.values()] or [np.inf])
+        outermost = self._state.network.components
+        own_limits = [component.max_change * (name in outermost) for name, component in self.components.items()]
+        limits = np.array([limit or np.inf for limit in own_limits or [0]])
         factors = (anchor.constant(limits) / norms).minimum(1)
         total = (norms * factors).square().sum().sqrt()
         return factors, total.is_finite().choose(((self._max_change or np.inf) / total).minimum(1), 0)

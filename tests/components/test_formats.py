@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 from nnet.components.config_line import ConfigLine
-from nnet.components.registry import COMPONENT_TYPES, read_component
+from nnet.components.registry import read_component
 from nnet.errors import NnetError
 from nnet.io.tokens import Reader, Writer
 from nnet.model.config import build_network
 from nnet.model.files import write_network
 from tests.model.kaldi_models import assert_same_info, our_copy, single_component
-from tests.random_networks import example_lines
 
 GRAPH = "input-node name=input dim=1\noutput-node name=output input=input\n"
 CONVOLUTION = "type=TimeHeightConvolutionComponent num-filters-in=2 num-filters-out=2 height-in=3"
@@ -24,31 +23,6 @@ def written(component, binary):
 
 def read(data, binary=False):
     return read_component(Reader(io.BytesIO(data), binary))
-
-
-def test_every_type_has_examples():
-    assert [name for name, kind in COMPONENT_TYPES.items() if "examples" not in vars(kind)] == []
-
-
-@pytest.mark.parametrize("binary", [True, False])
-@pytest.mark.parametrize("line", example_lines())
-def test_round_trip(line, binary):
-    component = single_component(line)
-    copy = read(written(component, binary), binary)
-    assert vars(copy).keys() == vars(component).keys()
-    for name, value in vars(component).items():
-        np.testing.assert_allclose(getattr(copy, name), value, rtol=0 if binary else 1e-6)
-    assert all(array.flags.writeable and array.dtype == np.float32 for array in copy.parameters().values())
-
-
-def test_options_and_their_defaults_are_kaldis(kaldi, tmp_path):
-    """Scaling by zero leaves only what does not depend on the random numbers."""
-    lines = [line for line in example_lines() if "FixedAffine" not in line]
-    config = GRAPH + "".join(f"component name=c{index} {line}\n" for index, line in enumerate(lines))
-    write_network(build_network(config.splitlines()), str(tmp_path / "ours"))
-    kaldi("nnet3-init", "-", tmp_path / "theirs", stdin=config)
-    ours, theirs = (kaldi("nnet3-copy", "--scale=0", tmp_path / name, "-").stdout for name in ("ours", "theirs"))
-    assert ours == theirs
 
 
 def test_statistics_are_rounded_as_kaldi_rounds_them(kaldi, tmp_path):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nnet.components.base import Component
 from nnet.model.config import build_network
 from nnet.model.files import read_model, write_network
 from nnet.model.info import info_lines
@@ -14,21 +15,31 @@ FIXTURES = Path(__file__).parent.parent / "fixtures" / "models"
 _NUMBER = re.compile(r"(-?\d+(?:\.\d+)?(?:e[-+]\d+)?)")
 
 
-def every_example_config():
-    """Each example component between two linear layers, all summed into one output."""
-    lines = ["input-node name=input dim=3"]
-    for index, options in enumerate(example_lines()):
-        component = single_component(options)
+def example_config(examples):
+    """The output is these components, `tested0` and so on, side by side. Each reads an affine layer of its own."""
+    lines, parts = ["input-node name=input dim=3"], []
+    for index, options in enumerate(examples):
+        component, before, tested = single_component(options), f"before{index}", f"tested{index}"
+        dim, initial, source, part = max(component.input_dim, 1), "", before, tested
+        if type(component).input_indexes is not Component.input_indexes:
+            # A type that picks its own frames may read a count and sums, have a period in t, or spread over x.
+            dim, initial = dim - 1, " param-stddev=0.15 bias-mean=2 bias-stddev=0.1"
+            source = f"Append(Const(8, 1), ReplaceIndex({before}, x, 0))"
+            part = f"Round({tested}, 6), Round(ReplaceIndex({tested}, x, 1), 6)"
         lines += [
-            f"component name=in{index} type=LinearComponent input-dim=3 output-dim={component.input_dim}",
-            f"component name=example{index} {options}",
-            f"component name=out{index} type=LinearComponent input-dim={component.output_dim} output-dim=2",
-            f"component-node name=in{index} component=in{index} input=input",
-            f"component-node name=example{index} component=example{index} input=in{index}",
-            f"component-node name=out{index} component=out{index} input=example{index}",
+            f"component name={before} type=AffineComponent input-dim=3 output-dim={dim}{initial}",
+            f"component name={tested} {options}",
+            f"component-node name={before} component={before} input=input",
+            f"component-node name={tested} component={tested} input={source}",
         ]
-    total = ", ".join(f"out{index}" for index in range(len(example_lines())))
-    return "\n".join([*lines, f"output-node name=output input=Sum({total})", ""])
+        parts.append(part)
+    return "\n".join(
+        [*lines, f"output-node name=output input=Append({', '.join(parts)}, input) objective=quadratic", ""]
+    )
+
+
+def every_example_config():
+    return example_config(example_lines())
 
 
 def single_component(options):
