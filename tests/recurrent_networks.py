@@ -1,8 +1,8 @@
 """Seeded random networks that Kaldi accepts, with recurrences, pooling, attention and the x index.
 
 Every network can compute `output` at any t (with x = 0) from `input` at x = 0, given its simple context. Each layer's
-frames exist only near the input's, which is what ends the recurrences above it. All units are smooth, and all feedback
-is damped, so that rounding errors do not grow.
+frames exist only near the input's, in t and in x, which is what ends the recurrences above it. All units are smooth,
+and all feedback is damped, so that rounding errors do not grow.
 """
 
 import random
@@ -393,4 +393,4 @@ class _Builder:
         count = self.random.randint(2, 3)
         shared = self.dense(f"{name}.shared", self.blocks(name, below, count))
         form = self.random.choice(["ReplaceIndex({{}}, x, {})", "Offset({{}}, 0, {})"])
-        return self.dense(name, _append(*[shared.within(form.format(x)) for x in range(count)]))
+        return self.dense(name, _append(shared, *[shared.within(form.format(x)) for x in range(1, count)]))

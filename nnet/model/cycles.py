@@ -1,6 +1,6 @@
 """Cycles of nodes: finding them, bounding their frames, and following reads through them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
 from typing import NamedTuple
 
@@ -83,9 +83,9 @@ def _leaders(sources: Mapping[str, Sequence[str]]) -> dict[str, str]:
     return leaders
 
 
-def refuse_required_cycle(readers: Mapping[str, NodeReader], names: Iterable[str]) -> None:
+def refuse_required_cycle(readers: Mapping[str, NodeReader], names: Container[str]) -> None:
     """Refuse a cycle among these nodes in which every frame needs another, so that none can be the first."""
-    graph: dict[str, list[str]] = {name: [] for name in names}
+    graph: dict[str, list[str]] = {name: [] for name in readers if name in names}
     for name in graph:
         if readers[name].has_plain_taps and readers[name].component.required_time_offsets:
             required = readers[name].sources_outside("IfDefined", "Failover", "Switch")

@@ -139,7 +139,7 @@ class NodeGraph:
                 blamed[name] = union([known, keys])
                 for source, causes in self.readers[name].causes(keys, absent):
                     pending[source] = union([pending.get(source, NO_FRAMES), causes])
-        refuse_required_cycle(self.readers, [name for name in self.readers if name in blamed])
+        refuse_required_cycle(self.readers, blamed)
         inputs = [name for name, reader in self.readers.items() if reader.is_input and name in blamed]
         if inputs:
             cause = "missing input " + " and ".join(f"'{name}' at {describe(blamed[name])}" for name in inputs)
