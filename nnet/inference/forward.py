@@ -12,8 +12,9 @@ from nnet.compiler.state import NetworkState
 from nnet.compiler.tracing import Request, Trace
 from nnet.components.scope import TEST_MODE
 from nnet.errors import NnetError
+from nnet.model.context import depends_on_chunking, full_context, ignores_extra_right_context, simple_context
+from nnet.model.demand import NodeGraph
 from nnet.model.frame_keys import pack
-from nnet.model.frames import depends_on_chunking, full_context, simple_context
 from nnet.model.network import Network
 from nnet.tensor.graph import Graph
 from nnet.tensor.operations import Array
@@ -69,6 +70,8 @@ class ForwardPass:
         self.network, self.options = network, options
         kaldis_context = simple_context(network)  # which also refuses a network that is not of this kind
         self.depends_on_chunking = depends_on_chunking(network, "output")
+        self.sees_end_of_chunk = self.depends_on_chunking and not ignores_extra_right_context(network)
+        self.is_recurrent = NodeGraph(network, ["output"]).has_cycle
         self.left_context, self.right_context = kaldis_context if self.depends_on_chunking else full_context(network)
         self.output_dim = network.dim("output")
         if priors is not None and (len(priors) != self.output_dim or not (priors > 0).all()):

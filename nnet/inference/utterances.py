@@ -1,7 +1,7 @@
 """Computes whole utterances, with the result that Kaldi's chunk-by-chunk evaluation gives."""
 
 import math
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -16,8 +16,11 @@ from nnet.tensor.operations import Array
 _CONTEXTS_PER_TILE = 24
 # A network with a wider layer than this gets shorter tiles, which bounds their memory.
 _WIDEST_FULL_TILE = 8192
-# Utterances are gathered until their chunks can fill about this many batches.
-_BATCHES_PER_GROUP = 8
+# Utterances wait for batches to fill until they hold this much memory.
+_MOST_HELD_BYTES = 128 << 20
+# Each step of a recurrence reads all of its weights, so it wants this many chunks, within a limit on their frames.
+_RECURRENT_BATCH, _MOST_RECURRENT_FRAMES = 36, 16384
+_SHORTEST_PADDED_CHUNK = 32
 # How far past the last online i-vector a chunk may lie, in frames.
 _IVECTOR_MARGIN = 50
 
@@ -100,54 +103,78 @@ class _Stream(_Method):
         return finished
 
 
+class _Result:
+    """An utterance's output, and how many of its chunks of each shape have yet to be computed."""
+
+    def __init__(self, utterance: Utterance, output: Array) -> None:
+        self.key, self.output, self.size = utterance.key, output, utterance.features.nbytes + output.nbytes
+        self.missing: Counter[ChunkShape] = Counter()
+
+
 class _Chunk(NamedTuple):
     features: Array
     ivector: Array | None
-    output: Array  # the rows of the utterance's output to fill
+    result: _Result
+    rows: Array  # those of the result to fill
 
 
 class _Chunker(_Method):
     """Cuts utterances where Kaldi does, and computes chunks of one shape together."""
 
-    def compute(self, utterances: Iterable[Utterance]) -> Iterator[tuple[str, Array]]:
-        outputs: list[tuple[str, Array]] = []
-        chunks: defaultdict[ChunkShape, list[_Chunk]] = defaultdict(list)
-        frames = 0
-        for utterance in utterances:
-            outputs.append((utterance.key, self._empty_output(utterance)))
-            for shape, chunk in self._cut(utterance, outputs[-1][1]):
-                chunks[shape].append(chunk)
-                frames += len(chunk.features)
-            if frames >= _BATCHES_PER_GROUP * self._backend.batch_frames:
-                self._run(chunks)
-                yield from outputs
-                outputs, frames = [], 0
-        self._run(chunks)
-        yield from outputs
+    def __init__(self, forward: ForwardPass, backend: Backend) -> None:
+        super().__init__(forward, backend)
+        self._queues: defaultdict[ChunkShape, list[_Chunk]] = defaultdict(list)
+        self._batch_sizes: defaultdict[ChunkShape, set[int]] = defaultdict(set)  # of the programs so far
 
-    def _cut(self, utterance: Utterance, output: Array) -> Iterator[tuple[ChunkShape, _Chunk]]:
+    def compute(self, utterances: Iterable[Utterance]) -> Iterator[tuple[str, Array]]:
+        waiting: deque[_Result] = deque()
+        held = 0
+        for utterance in utterances:
+            waiting.append(result := _Result(utterance, self._empty_output(utterance)))
+            held += result.size
+            for shape, chunk in self._cut(utterance, result):
+                result.missing[shape] += 1
+                self._queues[shape].append(chunk)
+                if len(self._queues[shape]) == self._full_batch(len(chunk.features)):
+                    self._run(shape)
+            while waiting and (held > _MOST_HELD_BYTES or not waiting[0].missing.total()):
+                held -= waiting[0].size
+                yield self._finished(waiting.popleft())
+        yield from map(self._finished, waiting)
+
+    def _finished(self, result: _Result) -> tuple[str, Array]:
+        for shape in +result.missing:
+            self._run(shape)
+        return result.key, result.output
+
+    def _full_batch(self, frames: int) -> int:
+        count = self._backend.batch_frames // frames
+        if self._forward.is_recurrent:
+            count = max(count, min(_RECURRENT_BATCH, _MOST_RECURRENT_FRAMES // frames))
+        return max(count, 1)
+
+    def _cut(self, utterance: Utterance, result: _Result) -> Iterator[tuple[ChunkShape, _Chunk]]:
         forward, options, subsampling = self._forward, self._forward.options, self._subsampling
         frames = options.frames_per_chunk
         if not forward.depends_on_chunking and utterance.ivectors is not None and utterance.ivectors.ndim == 1:
             # Nothing depends on where the cuts are, and longer chunks repeat less context.
             frames = 4 * (forward.left_context + forward.right_context + 10)
         size = _round_up(frames, self._period) // subsampling
-        for start in range(0, len(output), size):
-            rows = output[start : start + size]
-            # A short chunk is padded to a power of two, so that there are few programs.
-            shape = ChunkShape(
-                min(size, 1 << (len(rows) - 1).bit_length()), forward.left_context, forward.right_context
-            )
+        for start in range(0, len(result.output), size):
+            rows, left, right = result.output[start : start + size], 0, 0
             if forward.depends_on_chunking:
-                left, right = options.extra_left_context, options.extra_right_context
-                if start == 0 and options.extra_left_context_initial >= 0:
-                    left = options.extra_left_context_initial
-                if start + size >= len(output) and options.extra_right_context_final >= 0:
-                    right = options.extra_right_context_final
-                shape = ChunkShape(len(rows), shape.left + left, shape.right + right)
+                is_special = start == 0 and options.extra_left_context_initial >= 0
+                left = options.extra_left_context_initial if is_special else options.extra_left_context
+            # Where it changes nothing, a short chunk is padded, so that there are few programs.
+            outputs = min(size, max(_SHORTEST_PADDED_CHUNK, 1 << (len(rows) - 1).bit_length()))
+            if forward.sees_end_of_chunk:
+                is_special = start + size >= len(result.output) and options.extra_right_context_final >= 0
+                right = options.extra_right_context_final if is_special else options.extra_right_context
+                outputs = len(rows)
+            shape = ChunkShape(outputs, forward.left_context + left, forward.right_context + right)
             features = utterance.features.take(start * subsampling + shape.input_times(subsampling), 0, mode="clip")
             middle = start * subsampling + (len(rows) - 1) * subsampling // 2
-            yield shape, _Chunk(features, self._ivector(utterance, middle), rows)
+            yield shape, _Chunk(features, self._ivector(utterance, middle), result, rows)
 
     def _ivector(self, utterance: Utterance, frame: int) -> Array | None:
         ivectors, period = utterance.ivectors, self._forward.options.online_ivector_period
@@ -160,16 +187,17 @@ class _Chunker(_Method):
             )
         return np.asarray(ivectors[min(frame // period, len(ivectors) - 1)])
 
-    def _run(self, chunks: dict[ChunkShape, list[_Chunk]]) -> None:
-        """Empties `chunks`. Batch sizes are powers of two, so that there are few programs."""
-        while chunks:
-            shape, remaining = chunks.popitem()
-            most = max(1, self._backend.batch_frames // len(remaining[0].features))
-            while remaining:
-                count = 1 << (min(most, len(remaining)).bit_length() - 1)
-                batch, remaining = remaining[:count], remaining[count:]
-                features = np.stack([chunk.features for chunk in batch], axis=1)
-                ivectors = [chunk.ivector for chunk in batch if chunk.ivector is not None]
-                result = self._forward.run(self._backend, shape, features, np.array(ivectors) if ivectors else None)
-                for number, chunk in enumerate(batch):
-                    chunk.output[:] = result[: len(chunk.output), number]
+    def _run(self, shape: ChunkShape) -> None:
+        """Empties a queue. Filling up the batch of a program at hand is often cheaper than compiling another."""
+        chunks, sizes = self._queues.pop(shape), self._batch_sizes[shape]
+        frames, needed = len(chunks[0].features), len(chunks)
+        count = min((size for size in sizes if size >= needed), default=None)
+        if count is None or (count > 2 * needed and (count - needed) * frames > self._backend.batch_frames):
+            sizes.add(count := min(self._full_batch(frames), 1 << (needed - 1).bit_length()) if sizes else needed)
+        batch = chunks + chunks[:1] * (count - needed)
+        features = np.stack([chunk.features for chunk in batch], axis=1)
+        ivectors = [chunk.ivector for chunk in batch if chunk.ivector is not None]
+        output = self._forward.run(self._backend, shape, features, np.array(ivectors) if ivectors else None)
+        for number, chunk in enumerate(chunks):
+            chunk.rows[:] = output[: len(chunk.rows), number]
+            chunk.result.missing[shape] -= 1

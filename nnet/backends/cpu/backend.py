@@ -130,6 +130,5 @@ class CpuBackend(HostBackend):
             return self._repacked(size, pack)
         if right.buffer.kind == "constant":
             return self._packed(right, layout, size, pack)
-        stage = pack(packed := self._allocate(size))
-        before.append(stage._replace(arguments=np.ravel(stage.arguments)[0]))
+        before.append(pack(packed := self._allocate(size)))
         return packed, []

@@ -75,14 +75,15 @@ def product_stages(product: Product, linker: Linker) -> list[Stage]:
     }
     spacing = CONTIGUOUS if plan.stride(right) in (0, linker.vectors.itemsize) else STRIDED
 
-    def arguments(packed: Array | None) -> int:
+    def arguments(packed: Array | None, unused: tuple[Slot, ...] = ()) -> int:
         words[Slot.PACKED] = 0 if packed is None else linker.keep(packed)
-        return linker.table([words[slot] for slot in Slot])
+        return linker.table([0 if slot in unused else words[slot] for slot in Slot])
 
     def packing(packed: Array) -> Stage:
         count = plan.batches * plan.panels
         tasks = [(0, 0, *panels) for panels in _blocks(count, count, plan.parts)]
-        return Stage(linker.code(pack_code, tile, spacing), arguments(packed), tasks)
+        # Without these two, it is the same in every step of a loop unless the right operand moves.
+        return Stage(linker.code(pack_code, tile, spacing), arguments(packed, (Slot.LEFT, Slot.EPILOGUE_ARGUMENTS)), tasks)
 
     if plan.streamed:
         return [Stage(linker.code(multiply_code, tile, spacing), arguments(None), plan.tasks())]
