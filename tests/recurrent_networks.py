@@ -170,7 +170,8 @@ class _Builder:
 
     def spliced(self, below):
         """A descriptor of any form, which is undefined far from the frames of `below`."""
-        first, second = (below.at(offset) for offset in self.random.sample(range(-3, 4), 2))
+        offset, other = self.random.sample(range(-3, 4), 2)
+        first, second = below.at(offset), below.at(other)
         period = self.random.choice([2, 3])
         extras = [
             first,
@@ -178,7 +179,7 @@ class _Builder:
             _combine("Sum", first.within("Scale(-0.5, {})"), _Value(f"Const(0.25, {below.dim})", below.dim)),
             _combine("Sum", first, second).within("IfDefined({})"),
             _combine("Failover", first, below),
-            _combine("Switch", first, second),
+            _combine("Switch", first, below.at(offset + 1)),  # a wider gap leaves holes, which Kaldi's context misses
             first.within(f"Round({{}}, {period})"),
             below.within(f"Offset(Round({{}}, {period}), 1)"),
             first.within("ReplaceIndex({}, x, 0)"),
@@ -277,15 +278,16 @@ class _Builder:
 
     def failover_cycle(self, name, below):
         """The first frames start from a constant, or from the layer below, which may put off where they exist."""
+        delay = self.delay()
 
         def feedback(top):
             if self.chance(0.5):
-                start = self.affine(f"{name}.start", below, top.dim).at(self.random.randint(-2, 2))
+                start = self.affine(f"{name}.start", below, top.dim).at(self.random.choice([0, delay, 2 * delay]))
             else:
                 start = _Value(f"{name}.start", top.dim)
                 options = f"output-dim={top.dim} output-stddev=0.5 use-natural-gradient=false"
                 self.node(start.text, "Constant", options, start, top.dim)
-            return _combine("Failover", top.at(self.delay()), start)
+            return _combine("Failover", top.at(delay), start)
 
         return self.loop(name, below, feedback)
 
