@@ -7,15 +7,20 @@ import numpy as np
 
 from nnet.components.base import Component
 from nnet.components.fields import AVERAGE, COUNT, Array
-from nnet.errors import NnetError
+from nnet.errors import NnetError, located
 from nnet.model.network import Network, with_members
 
 logger = logging.getLogger(__name__)
 
 
+def _parameter_arrays(component: Component) -> list[Array]:
+    """Its own and its members', in Kaldi's order."""
+    return [array for part in with_members(component) for array in part.parameters().values()]
+
+
 def vectorize(component: Component) -> Array:
     """The parameters of an updatable component as one vector."""
-    return np.concatenate([array.ravel() for array in component.parameters().values()])
+    return np.concatenate([array.ravel() for array in _parameter_arrays(component)])
 
 
 def dot_product(first: Array, second: Array) -> float:
@@ -29,7 +34,7 @@ def check_alike(first: Network, second: Network) -> None:
     """Refuse networks whose components, taken in order, differ in type or size."""
 
     def outline(component: Component) -> str:
-        sizes = [" x ".join(map(str, array.shape)) for array in component.parameters().values()]
+        sizes = [" x ".join(map(str, array.shape)) for array in _parameter_arrays(component)]
         types = "/".join(type(part).__name__ for part in with_members(component))
         return f"a {types} from {component.input_dim} to {component.output_dim} [{', '.join(sizes)}]"
 
@@ -47,11 +52,12 @@ def add_network(target: Network, source: Network, factor: float) -> None:
     check_alike(target, source)
     factor = float(np.float32(factor))
     with np.errstate(all="ignore"):  # a diverged model stays diverged
-        for own, other in zip(target.components.values(), source.components.values(), strict=True):
-            for array, addend in zip(own.parameters().values(), other.parameters().values(), strict=True):
+        for own, (name, other) in zip(target.components.values(), source.components.items(), strict=True):
+            for array, addend in zip(_parameter_arrays(own), _parameter_arrays(other), strict=True):
                 array += addend * np.float32(factor)
             for own_part, other_part in zip(with_members(own), with_members(other), strict=True):
-                _pool_statistics(own_part, other_part, factor)
+                with located(f"component '{name}'"):
+                    _pool_statistics(own_part, other_part, factor)
 
 
 def interpolate(start: Network, end: Network, position: float) -> Network:
@@ -87,6 +93,8 @@ def _pool_statistics(target: Component, source: Component, factor: float) -> Non
         setattr(target, name, getattr(target, name) + factor * getattr(source, name))
     for name, total in sums.items():  # a mean comes before its variance
         if addends[name].size:  # an average is empty until something has been counted
+            if total.size not in (0, addends[name].size):
+                raise NnetError(f"its {name} has {addends[name].size} elements, but the first model's has {total.size}")
             total = factor * addends[name] + (total if total.size else 0)
         count = getattr(target, _count_name(target, name))
         mean = total / count if count else np.zeros_like(total)

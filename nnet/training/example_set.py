@@ -70,7 +70,6 @@ class ExampleSet:
         totals = {
             (name, attribute): Buffer(f"{name}.{attribute}.gradient", array.shape)
             for name, component in state.components.items()
-            if not component.members()
             for attribute, array in component.parameters().items()
         }
 

@@ -9,7 +9,8 @@ from nnet.model.files import read_model, write_network
 from tests.cli.outcomes import assert_same_words, messages, the_error, written
 from tests.model.kaldi_models import FIXTURES as MODELS
 from tests.model.kaldi_models import every_example_config, train_in_kaldi
-from tests.random_data import parameters_of, succeed
+from tests.random_data import network_of, parameters_of, random_example, succeed, write_examples
+from tests.recurrent_networks import random_recurrent_network
 from tests.training.small_network import FIXTURES
 
 FIRST, SECOND, EGS = FIXTURES / "0.raw", FIXTURES / "1.raw", f"ark:{FIXTURES / 'egs'}"
@@ -26,7 +27,7 @@ def assert_same_log(ours, theirs, pattern, **tolerances):
 def every_component(kaldi, tmp_path_factory):
     """Three models: one untrained, so with no statistics, and two trained for different times."""
     paths = [tmp_path_factory.mktemp("every") / "model" for _ in range(3)]
-    kaldi("nnet3-init", "-", paths[0], stdin=every_example_config())
+    write_network(network_of(every_example_config()), str(paths[0]))
     for steps, source, target in zip((3, 6), paths, paths[1:], strict=False):
         train_in_kaldi(kaldi, source, target, steps)
     return paths
@@ -92,6 +93,13 @@ def test_bad_input_keeps_the_output(tmp_path, capfd, arguments, message):
     assert (tmp_path / "out").read_text() == "precious"
 
 
+def test_statistics_of_another_size_are_not_averaged(tmp_path, capfd):
+    (tmp_path / "config").write_text("component name=norm type=BatchNormComponent dim=24 block-dim=12")
+    written(tmp_path, "init", SECOND, tmp_path / "config")
+    error = the_error(capfd, "average", FIRST, tmp_path / "out", tmp_path / "mean")
+    assert "component 'norm': its stats_mean has 12 elements" in error
+
+
 def test_components_of_another_type_are_not_averaged(tmp_path, capfd):
     written(tmp_path, "copy", "--edits=convert-to-fixed-affine", SECOND)
     assert "component 'top' is a FixedAffine" in the_error(capfd, "average", FIRST, tmp_path / "out", tmp_path / "mean")
@@ -118,6 +126,43 @@ def test_progress_is_kaldis(kaldi, capfd):
     assert_same_log(
         capfd.readouterr().err, kaldi("nnet3-show-progress", *arguments).stderr, PROGRESS, rtol=1e-3, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_recurrent_networks_progress_and_combine_as_in_kaldi(kaldi, tmp_path, capfd, seed):
+    network = network_of(random_recurrent_network(seed, deterministic=True, second_output=seed % 2).config, seed)
+    old, new, random = tmp_path / "old", tmp_path / "new", np.random.default_rng(seed)
+    write_network(network, str(old))
+    egs = write_examples(tmp_path / "egs", [random_example(network, random) for _ in range(2)])
+    kaldi("nnet3-train", "--use-gpu=no", old, egs, new)
+    arguments = [
+        "--use-gpu=no",
+        "--compute-accuracy=false",
+        *["--optimization.min-deriv-time=1"] * (seed % 2),
+        old,
+        new,
+        egs,
+    ]
+    succeed("show-progress", *arguments)
+    log = kaldi("nnet3-show-progress", *arguments).stderr
+    assert_same_log(capfd.readouterr().err, log, "At position|Total objf", rtol=2e-3, atol=1e-5)
+    written(tmp_path, "combine", "--use-gpu=no", old, new, egs)
+    log = kaldi("nnet3-combine", "--use-gpu=no", old, new, egs, "-").stderr
+    assert_same_log(capfd.readouterr().err, log, "Combining")
+
+
+def test_the_progress_of_a_composite_is_that_of_its_members(kaldi, tmp_path, capfd):
+    layer = "type=AffineComponent input-dim=3 output-dim=3"
+    config = f"""input-node name=input dim=3
+    component name=c type=CompositeComponent num-components=2 component1='{layer}' component2='{layer}'
+    component-node name=c component=c input=input
+    output-node name=output input=c objective=quadratic"""
+    for seed in range(2):
+        write_network(network := network_of(config, seed), str(tmp_path / str(seed)))
+    egs = write_examples(tmp_path / "egs", [random_example(network, np.random.default_rng(0))])
+    arguments = [tmp_path / "0", tmp_path / "1", egs]
+    succeed("show-progress", *arguments)
+    assert_same_log(capfd.readouterr().err, kaldi("nnet3-show-progress", *arguments).stderr, PROGRESS)
 
 
 def test_every_components_progress_is_kaldis(kaldi, every_component, capfd):

@@ -83,7 +83,7 @@ def outline(model):
 @pytest.mark.parametrize(
     "edit",
     [
-        "apply-svd name=* bottleneck-dim=6 shrinkage-threshold=0.99",
+        "apply-svd name=* bottleneck-dim=6",
         "apply-svd name=* bottleneck-dim=3 shrinkage-threshold=0.3",
         "apply-svd name=* energy-threshold=0.6 shrinkage-threshold=0.9",
         "apply-svd name=b energy-threshold=0.99 shrinkage-threshold=0.9",
@@ -134,9 +134,10 @@ def test_collapsing_gives_kaldis_network(kaldi, tmp_path, changes):
         CHAIN.format_map(PLAIN | {"spliced": "Scale(0.5, lda)", "scaled": "Scale(-2, d)"}),
         CHAIN.format_map(PLAIN | {"second": "Sum(input, Const(1, 3))"}),
         CHAIN.format_map(PLAIN).replace("=dropout", "=d.scale"),
+        CHAIN.format_map(PLAIN | {"second": "IfDefined(Offset(again, -9))"}),
         *(random_network(seed).config for seed in range(3)),
     ],
-    ids=["plain", "scales", "const", "name taken", "random 0", "random 1", "random 2"],
+    ids=["plain", "scales", "const", "name taken", "recurrent", "random 0", "random 1", "random 2"],
 )
 def test_preparing_for_test_keeps_the_function(tmp_path, config):
     model = save(tmp_path, config)
@@ -147,7 +148,7 @@ def test_preparing_for_test_keeps_the_function(tmp_path, config):
 @pytest.fixture(scope="module")
 def every_component(kaldi, tmp_path_factory):
     folder = tmp_path_factory.mktemp("every")
-    kaldi("nnet3-init", "-", folder / "0.raw", stdin=every_example_config())
+    write_network(network_of(every_example_config()), str(folder / "0.raw"))
     train_in_kaldi(kaldi, folder / "0.raw", folder / "1.raw")
     kaldi("nnet3-am-init", FIXTURES / "hmm.mdl", folder / "1.raw", folder / "1.mdl")
     return folder / "1.mdl"
