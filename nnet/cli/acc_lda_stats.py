@@ -42,8 +42,10 @@ def command(model_in: str, egs_rspecifier: str, stats_out: str, binary: bool, ra
     statistics = LdaStatistics(rand_prune, srand)
     count = 0
     for batch in computer.batches(progress(read_table(egs_rspecifier, record_codec()), "examples"), egs_rspecifier):
-        with located(f"{egs_rspecifier}: example '{batch.keys[0]}'"):
-            statistics.add(batch.outputs.reshape(-1, batch.outputs.shape[-1]), batch.targets())
+        with located(egs_rspecifier):
+            targets = batch.targets()
+            with located(f"key '{batch.keys[0]}'"):
+                statistics.add(batch.outputs.reshape(-1, batch.outputs.shape[-1]), targets)
         count += len(batch.keys)
     if not count:
         raise NnetError(f"there are no examples in {egs_rspecifier}")

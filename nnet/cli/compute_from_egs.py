@@ -43,9 +43,8 @@ def command(
     backend = select_backend(use_gpu, num_threads)
     with located(model_in):
         # Whoever asks for each output to be flushed may be waiting for it before sending more input.
-        computer = OutputComputer(
-            network, backend, output_name, apply_exp, not parse_wspecifier(matrix_wspecifier).flush
-        )
+        read_ahead = not parse_wspecifier(matrix_wspecifier).flush
+        computer = OutputComputer(network, backend, output_name, apply_exp=apply_exp, read_ahead=read_ahead)
     count = 0
     with TableWriter(matrix_wspecifier, MATRIX) as writer:
         entries = progress(read_table(egs_rspecifier, record_codec()), "examples")

@@ -3,8 +3,11 @@
 import logging
 import random
 from collections.abc import Sequence
-from itertools import accumulate, combinations_with_replacement, pairwise
+from itertools import combinations_with_replacement
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nnet.errors import NnetError
 
@@ -13,9 +16,9 @@ logger = logging.getLogger(__name__)
 _COST_MARGIN = 1.9999  # Splits this close to the cheapest, in frames covered twice, are all equally good.
 
 
-class Chunk(NamedTuple):
-    first: int
-    frames: int
+class Chunks(NamedTuple):
+    firsts: NDArray[np.int64]
+    sizes: list[int]
 
 
 class Splitter:
@@ -37,17 +40,17 @@ class Splitter:
         self._longest = 2 * max(self._sizes) + self._sizes[0] if sizes else 0
         self._best: dict[int, list[tuple[int, ...]]] = {}
 
-    def chunks(self, length: int) -> list[Chunk]:
+    def chunks(self, length: int) -> Chunks:
         """None if the utterance is shorter than every size."""
-        if not self._sizes:
-            return [Chunk(0, length)] if length >= self._subsampling else []
-        if length < min(self._sizes):
-            return []
-        sizes = self._choose_sizes(length)
         step = self._subsampling  # Chunks start on output frames.
-        gaps = self._gaps(-(-length // step), [size // step for size in sizes])
-        ends = accumulate(gap * step + size for gap, size in zip(gaps, sizes, strict=True))
-        return [Chunk(end - size, size) for end, size in zip(ends, sizes, strict=True)]
+        if length < min(self._sizes, default=step):
+            return Chunks(np.zeros(0, np.int64), [])
+        if not self._sizes:
+            return Chunks(np.zeros(1, np.int64), [length])
+        sizes = self._choose_sizes(length)
+        outputs = np.array(sizes) // step
+        ends = (self._gaps(-(-length // step), outputs) + outputs).cumsum()
+        return Chunks((ends - outputs) * step, sizes)
 
     def _choose_sizes(self, length: int) -> list[int]:
         advance = self._sizes[0] - self._overlap
@@ -75,16 +78,15 @@ class Splitter:
         """The frames that sorted sizes cover when neighbours overlap in the proportion asked for."""
         return sum(split) - self._overlap * sum(split[:-1]) / self._sizes[0]
 
-    def _gaps(self, length: int, sizes: list[int]) -> list[int]:
+    def _gaps(self, length: int, sizes: NDArray[np.int64]) -> NDArray[np.int64]:
         """The gap before each chunk, which is negative for an overlap."""
-        spare = length - sum(sizes)
+        spare = length - int(sizes.sum())
+        gaps = np.zeros(len(sizes) + 1, np.int64)
         if spare >= 0:  # Spread evenly, over both ends too.
-            each, extra = divmod(spare, len(sizes) + 1)
-            gaps = [each + (place < extra) for place in range(len(sizes) + 1)]
-            self._generator.shuffle(gaps)
-            return gaps[:-1]
-        shares = [min(neighbours) for neighbours in pairwise(sizes)]
-        total = sum(shares)
-        overlaps = [-spare * share // total for share in shares]
-        extra = -spare - sum(overlaps)
-        return [0] + [-overlap - (place < extra) for place, overlap in enumerate(overlaps)]
+            each, extra = divmod(spare, len(gaps))
+            gaps[self._generator.sample(range(len(gaps)), extra)] = 1
+            return gaps[:-1] + each
+        shares = np.minimum(sizes[:-1], sizes[1:])
+        gaps[1:-1] = -(-spare * shares // shares.sum())
+        gaps[1 : 1 + gaps.sum() - spare] -= 1
+        return gaps[:-1]

@@ -9,7 +9,7 @@ from itertools import groupby, repeat
 import numpy as np
 from numpy.typing import NDArray
 
-from nnet.data.chunking import Chunk, Splitter
+from nnet.data.chunking import Chunks, Splitter
 from nnet.data.examples import Features
 from nnet.data.records import Form, Layouts, Record
 from nnet.data.shuffling import seeded
@@ -73,7 +73,7 @@ class Extractor:
             targets = self._find_targets(utterance, len(features))
             ivectors = self._find_ivectors(utterance, len(features))
             chunks = self._splitter.chunks(len(features))
-            if not chunks:
+            if not chunks.sizes:
                 raise _Skipped(f"it is too short, at {len(features)} frames")
         except _Skipped as reason:
             logger.warning("Skipping utterance %s: %s", utterance, reason)
@@ -81,15 +81,14 @@ class Extractor:
             return
         self._utterances += 1
         self._frames += len(features)
-        self._chunk_sizes.update(chunk.frames for chunk in chunks)
+        self._chunk_sizes.update(chunks.sizes)
         with located(f"utterance '{utterance}'"):
             weights = targets.values if isinstance(targets, Posterior) else targets
             for what, values in (("features", features), ("i-vectors", ivectors), ("targets", weights)):
                 if isinstance(values, np.ndarray) and not np.isfinite(values).all():
                     raise NnetError(f"the {what} hold NaN or infinity")
             records = self._cut(chunks, features, ivectors, self._prepare(targets, chunks))
-            for chunk, record in zip(chunks, records, strict=True):
-                yield f"{utterance}-{chunk.first}", record
+            yield from zip([f"{utterance}-{first}" for first in chunks.firsts.tolist()], records, strict=True)
 
     def report(self) -> None:
         """Log what was done. Having made nothing is an error."""
@@ -124,7 +123,7 @@ class Extractor:
             raise _Skipped(f"it has {length} frames, and its i-vectors span {spanned}")
         return ivectors
 
-    def _prepare(self, targets: Posterior | Matrix, chunks: list[Chunk]) -> SparseMatrix | Matrix:
+    def _prepare(self, targets: Posterior | Matrix, chunks: Chunks) -> SparseMatrix | Matrix:
         """A label's weight is shared among the chunks that hold its frame. Dense targets stay as they are."""
         dim, step = self._options.target_dim, self._options.frame_subsampling_factor
         if isinstance(targets, np.ndarray):
@@ -132,14 +131,16 @@ class Extractor:
                 raise NnetError(f"the targets have dimension {targets.shape[1]}, but --num-targets={dim}")
             return targets
         labels = SparseMatrix.of(targets, dim)
-        edges = np.array([(chunk.first // step, (chunk.first + chunk.frames) // step) for chunk in chunks])
-        opened, closed = (np.bincount(side, minlength=max(edges.max(), len(labels)) + 1) for side in edges.T)
-        holders = np.cumsum(opened - closed)[: len(labels)]
-        return labels.scaled(1.0 / np.maximum(holders, 1)).canonical()
+        starts, stops = chunks.firsts // step, (chunks.firsts + chunks.sizes) // step
+        if (starts[1:] < stops[:-1]).any():
+            length = max(stops.max(), len(labels)) + 1
+            holders = np.cumsum(np.bincount(starts, minlength=length) - np.bincount(stops, minlength=length))
+            labels = labels.scaled(1.0 / np.maximum(holders[: len(labels)], 1))
+        return labels.canonical()
 
     def _cut(
         self,
-        chunks: list[Chunk],
+        chunks: Chunks,
         features: Matrix | CompressedMatrix,
         ivectors: Matrix | None,
         targets: SparseMatrix | Matrix,
@@ -147,23 +148,22 @@ class Extractor:
         """Neighbouring chunks of one size and context are cut together."""
         options = self._options
         step = options.frame_subsampling_factor
-        lefts, rights = [options.left_context] * len(chunks), [options.right_context] * len(chunks)
+        lefts, rights = [options.left_context] * len(chunks.sizes), [options.right_context] * len(chunks.sizes)
         if options.left_context_initial >= 0:
             lefts[0] = options.left_context_initial
         if options.right_context_final >= 0:
             rights[-1] = options.right_context_final
-        shapes = zip(lefts, (chunk.frames for chunk in chunks), rights, strict=True)
-        all_firsts = np.array([chunk.first for chunk in chunks])
+        shapes = zip(lefts, chunks.sizes, rights, strict=True)
         done = 0
         for (left, frames, right), run in groupby(shapes):
-            stop = done + sum(1 for _ in run)
+            stop = done + len(list(run))
             at_once = 1 + _VALUES_AT_ONCE // ((left + frames + right) * max(1, features.shape[1]))
             for start in range(done, stop, at_once):
-                firsts = all_firsts[start : min(stop, start + at_once)]
+                firsts = chunks.firsts[start : min(stop, start + at_once)]
                 parts = [self._take("input", -left, 1, features, firsts[:, None] + np.arange(-left, frames + right))]
                 if ivectors is not None:
                     # Kaldi draws the frame from a span as long as the utterance, starting at the chunk's input.
-                    drawn = firsts - left + [self._generator.randrange(len(features)) for _ in firsts]
+                    drawn = np.array([first - left + self._generator.randrange(len(features)) for first in firsts])
                     parts.append(self._take("ivector", 0, 1, ivectors, drawn[:, None] // options.online_ivector_period))
                 parts.append(
                     self._take("output", 0, step, targets, firsts[:, None] // step + np.arange(frames // step))
@@ -184,4 +184,4 @@ class Extractor:
         if isinstance(matrix, np.ndarray) and not self._options.compress:
             return Form(name, "FM", shape, first_time, step), [block.tobytes() for block in matrix[rows]]
         blocks = matrix.take_rows(rows) if isinstance(matrix, CompressedMatrix) else compress_stack(matrix[rows])
-        return Form(name, blocks[0].token, shape, first_time, step), [block.payload for block in blocks]
+        return Form(name, blocks.token, shape, first_time, step), blocks.payloads

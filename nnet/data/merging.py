@@ -4,16 +4,17 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from operator import itemgetter
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nnet.data.examples import Example, ExampleIo, Features
+from nnet.data.examples import Example, ExampleIo, SparseMatrix
 from nnet.data.indexes import Indexes
-from nnet.data.records import Field, Layout, Record
-from nnet.errors import NnetError, located
+from nnet.data.records import Field, Layout, Record, all_at_once
+from nnet.errors import NnetError
 from nnet.io.compressed import compress as compress_matrix
 
 logger = logging.getLogger(__name__)
@@ -93,32 +94,28 @@ class Merger:
             self._dropped[rows] += len(group)
 
     def _merge(self, group: list[tuple[str, Record]]) -> Example:
-        try:
-            return merge([record for _, record in group], self._compress)
-        except NnetError:
-            for key, record in group:  # Find the example to blame.
-                with located(f"key '{key}'"):
-                    merge([record], self._compress)
-            raise
+        keys, records = zip(*group, strict=True)
+        return all_at_once(partial(merge, compress=self._compress), keys, records)
 
 
 def merge(records: Sequence[Record], compress: bool = False) -> Example:
     """One example holding all of these, which have the same structure. Its inputs and outputs are sorted by name."""
-    # Examples of one structure may still be stored differently. Each run of one layout is decoded at once.
-    runs = [
-        (layout, list(zip(*map(itemgetter(1), run), strict=True))) for layout, run in groupby(records, itemgetter(0))
-    ]
-    first = runs[0][0]
+    first = records[0][0]
     io = []
     for place, indexes in enumerate(_merged_indexes(first, len(records))):
-        features = _concatenate([(layout.fields[place], payloads[place]) for layout, payloads in runs])
-        if compress and isinstance(features, np.ndarray):
-            features = compress_matrix(features)
+        stacked = stacked_features(records, place)
+        features = compress_matrix(stacked) if compress and isinstance(stacked, np.ndarray) else stacked
         io.append(ExampleIo(first.fields[place].name, indexes, features))
     return Example(sorted(io, key=lambda part: part.name))
 
 
-def _concatenate(runs: list[tuple[Field, Sequence[bytes]]]) -> Features:
+def stacked_features(records: Sequence[Record], place: int) -> SparseMatrix | NDArray[np.float32]:
+    """The rows of one input or output of examples that have the same structure."""
+    # They may still be stored differently. Each run of one layout is decoded at once.
+    runs: list[tuple[Field, list[bytes]]] = [
+        (layout.fields[place], [payloads[place] for _, payloads in run])
+        for layout, run in groupby(records, itemgetter(0))
+    ]
     if all(field.token == "SM" for field, _ in runs):
         return runs[0][0].sparse([payload for _, payloads in runs for payload in payloads])
     blocks = [field.dense(payloads) for field, payloads in runs]

@@ -6,10 +6,10 @@ from the first one parsed in full. A later example that repeats those bytes is o
 
 import io
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +17,12 @@ from numpy.typing import NDArray
 from nnet.data.examples import END_OF_IO, Example, ExampleIo, Features, read_example, write_example
 from nnet.data.indexes import Indexes, time_indexes
 from nnet.data.sparse import SparseMatrix, decode_rows, encode_rows, row_mark
+from nnet.errors import NnetError, located
 from nnet.io.codecs import Codec
 from nnet.io.compressed import CompressedMatrix, decompress
 from nnet.io.tokens import Reader, Writer
+
+T = TypeVar("T")
 
 _KEY_BYTES = 48  # Reaches past the first name, to its number of rows and its first t.
 _MOST_KEYS = 512
@@ -143,6 +146,17 @@ class Layouts:
                 io.append(ExampleIo(name, field.indexes, field.features(payload)))
             self._known[forms], _ = pack(Example(io))
         return self._known[forms]
+
+
+def all_at_once(function: Callable[[Sequence[Record]], T], keys: Iterable[str], records: Sequence[Record]) -> T:
+    """`function(records)`. If that fails, it is tried on each alone, so that the error names the key to blame."""
+    try:
+        return function(records)
+    except NnetError:
+        for key, record in zip(keys, records, strict=True):
+            with located(f"key '{key}'"):
+                function([record])
+        raise
 
 
 def token_of(features: Features) -> str:

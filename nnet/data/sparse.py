@@ -18,6 +18,11 @@ _MARK = struct.Struct("<3sbi")
 _ROW_BYTES = _MARK.size + CELL.itemsize
 _ROW_HEAD = struct.Struct(f"<{_MARK.size}sxi")
 _PAIR_BYTES = 2 * CELL.itemsize
+# Most rows have one label, and are then records of one size.
+_ONE_PAIR = struct.pack("<bibibf", 4, 1, 4, 0, 4, 0)
+_ONE_HOT_ROW = np.dtype(
+    {"names": ["label", "weight"], "formats": ["<i4", "<f4"], "offsets": [_ROW_BYTES + 1, _ROW_BYTES + 6]}
+)
 _TEXT_ROW = rb"\s*+dim=([0-9]{1,9})\s*+\[([^][]*+)\]"
 _TEXT_MATRIX = rb"\s*+rows=([0-9]{1,9})((?:\s*+dim=[0-9]{1,9}\s*+\[[^][]*+\])*+)\s*+"
 
@@ -62,6 +67,8 @@ class SparseMatrix:
 
     def take_rows(self, rows: NDArray[np.integer[Any]]) -> "SparseMatrix":
         """The given rows, in that order. Rows past the last are empty."""
+        if self.pairs.is_one_hot and rows.max(initial=0) < len(self):
+            return SparseMatrix(self.columns, np.arange(len(rows) + 1), self.indices[rows], self.values[rows])
         first, stop = self.row_starts.take(rows, mode="clip"), self.row_starts.take(rows + 1, mode="clip")
         starts = starts_of(stop - first)
         entries = np.arange(starts[-1]) + np.repeat(first - starts[:-1], stop - first)
@@ -69,6 +76,8 @@ class SparseMatrix:
 
     def canonical(self) -> "SparseMatrix":
         """With each row sorted by column, repeated columns summed and zeros dropped."""
+        if self.pairs.is_one_hot and self.values.all():
+            return self
         places = self.pairs.entry_rows() * self.columns + self.indices
         if (places[1:] > places[:-1]).all() and self.values.all():
             return self
@@ -89,6 +98,11 @@ def row_mark(columns: int) -> bytes:
 
 
 def encode_rows(matrix: SparseMatrix) -> bytes:
+    if matrix.pairs.is_one_hot:
+        filled = bytearray(row_mark(matrix.columns) + _ONE_PAIR) * len(matrix)
+        rows = np.frombuffer(filled, _ONE_HOT_ROW)
+        rows["label"], rows["weight"] = matrix.indices, matrix.values
+        return bytes(filled)
     offsets = matrix.row_offsets()
     encoded = np.empty(offsets[-1], np.uint8)
     is_cell = np.ones(len(encoded), bool)

@@ -11,7 +11,7 @@ The order and precision of each floating-point operation here decide the last bi
 
 import struct
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,7 @@ Bytes = NDArray[np.uint8]
 
 _HEADER = struct.Struct("<ffii")
 _CODE_TYPES: dict[str, np.dtype[Any]] = {"CM": np.dtype("u1"), "CM2": np.dtype("<u2"), "CM3": np.dtype("u1")}
+_TOKENS = {f"{token} "[:3].encode(): token for token in _CODE_TYPES}  # by their first bytes
 # A CM byte lies in one of three linear segments, between neighbouring quantiles.
 _SEGMENT_STARTS = np.array([0, 64, 192], np.float32)
 _SEGMENT_STEPS = np.array([64, 128, 63], np.float32)
@@ -46,7 +47,7 @@ class CompressedMatrix:
         limits = np.frombuffer(self.payload, np.float32, 2) * np.float32(factor)
         return CompressedMatrix(self.token, self.shape, limits.tobytes() + self.payload[limits.nbytes :])
 
-    def take_rows(self, rows: NDArray[np.integer[Any]]) -> list["CompressedMatrix"]:
+    def take_rows(self, rows: NDArray[np.integer[Any]]) -> "CompressedStack":
         """One matrix for each row of `rows` [matrices, rows]. Lossless, unless a CM result has under 8 rows."""
         count, height = rows.shape
         columns = self.shape[1]
@@ -54,14 +55,25 @@ class CompressedMatrix:
         taken = codes[0].take(rows, axis=1).transpose(1, 0, 2) if self.token == "CM" else codes[0].take(rows, axis=0)
         matrices = _pack(self.token, (height, columns), limits, quantiles, taken)
         if self.token == "CM" and height < _FEWEST_ROWS_FOR_QUANTILES:
-            dense = decompress("CM", (height, columns), b"".join(matrix.payload for matrix in matrices))
+            dense = decompress("CM", (height, columns), b"".join(matrices.payloads))
             return compress_stack(dense.reshape(count, height, columns), "CM2")
         return matrices
 
 
+class CompressedStack(NamedTuple):
+    """Matrices of one token and shape."""
+
+    token: str
+    shape: tuple[int, int]
+    payloads: list[bytes]
+
+    def matrix(self, number: int) -> CompressedMatrix:
+        return CompressedMatrix(self.token, self.shape, self.payloads[number])
+
+
 def read_compressed(source: Source) -> CompressedMatrix:
-    token = next((token for token in _CODE_TYPES if source.skip(token.encode() + b" ")), None)
-    if token is None:
+    token = _TOKENS.get(source.peek(3))
+    if token is None or not source.skip(token.encode() + b" "):
         raise source.error("expected a compressed matrix (CM, CM2 or CM3)")
     header = source.raw(_HEADER.size)
     _, _, rows, columns = _HEADER.unpack(header)
@@ -91,10 +103,10 @@ def decompress(token: str, shape: tuple[int, int], payloads: bytes) -> Floats:
 
 
 def compress(matrix: Floats, token: str | None = None) -> CompressedMatrix:
-    return compress_stack(matrix[None], token)[0]
+    return compress_stack(matrix[None], token).matrix(0)
 
 
-def compress_stack(stack: Floats, token: str | None = None) -> list[CompressedMatrix]:
+def compress_stack(stack: Floats, token: str | None = None) -> CompressedStack:
     """Compress each matrix of `stack` [matrices, rows, columns]; by default as CM, or CM2 for up to 8 rows."""
     _, rows, columns = stack.shape
     if stack.size == 0:
@@ -131,20 +143,25 @@ def _unpack(token: str, shape: tuple[int, int], payloads: bytes) -> tuple[Floats
 
 def _pack(
     token: str, shape: tuple[int, int], limits: Floats, quantiles: NDArray[np.uint16], codes: NDArray[Any]
-) -> list[CompressedMatrix]:
+) -> CompressedStack:
     """The inverse of `_unpack`. Limits and quantiles may be given once for all the matrices."""
-    parts = (limits, np.array([shape], "<i4"), quantiles, codes)
-    flat = [np.ascontiguousarray(part).reshape(len(part), -1).view(np.uint8) for part in parts]
-    table = np.concatenate([np.broadcast_to(part, (len(codes), part.shape[1])) for part in flat], axis=1)
-    data, size = table.tobytes(), table.shape[1]
-    return [CompressedMatrix(token, shape, data[start : start + size]) for start in range(0, len(data), size)]
+    codes_start = _HEADER.size + shape[1] * _quantile_bytes(token)
+    table = np.empty((len(codes), codes_start + codes[0].nbytes), np.uint8)
+    table[:, :8].view("<f4")[...] = limits
+    table[:, 8 : _HEADER.size].view("<i4")[...] = shape
+    table[:, _HEADER.size : codes_start] = quantiles.reshape(len(quantiles), -1).view(np.uint8)
+    table[:, codes_start:].view(codes.dtype).reshape(codes.shape)[...] = codes
+    return CompressedStack(token, shape, table.view(f"V{table.shape[1]}").ravel().tolist())
 
 
 def _quantize(limits: Floats, values: Floats, token: str) -> NDArray[Any]:
     code_type = _CODE_TYPES[token]
-    fraction = np.clip((values - limits[:, 0, None, None]) / limits[:, 1, None, None], 0, 1)
-    scaled: Floats = fraction * np.float32(np.iinfo(code_type).max)
-    return (scaled.astype(np.float64) + 0.499).astype(code_type)
+    scaled = values - limits[:, 0, None, None]
+    scaled /= limits[:, 1, None, None]
+    scaled.clip(0, 1, out=scaled)
+    scaled *= np.float32(np.iinfo(code_type).max)
+    rounded: NDArray[np.float64] = np.add(scaled, 0.499, dtype=np.float64)
+    return rounded.astype(code_type)
 
 
 def _choose_quantiles(limits: Floats, by_column: Floats) -> NDArray[np.uint16]:

@@ -34,6 +34,11 @@ class Posterior:
     def counts(self) -> NDArray[np.int64]:
         return self.row_starts[1:] - self.row_starts[:-1]
 
+    @property
+    def is_one_hot(self) -> bool:
+        """Whether every frame has exactly one label."""
+        return len(self.indices) == len(self) and bool(self.counts.all())
+
     def entry_rows(self) -> NDArray[np.int64]:
         """The frame of each pair."""
         return np.repeat(np.arange(len(self)), self.counts)
@@ -76,6 +81,8 @@ def format_pairs(posterior: Posterior, frame_prefix: bytes = b"") -> bytes:
 def decode_pairs(cells: NDArray[Any], starts: NDArray[np.int64]) -> Posterior:
     """From each frame's count and pairs, which must agree with `starts`."""
     bits = from_cells(cells)
+    if len(bits) == 3 * starts[-1] == 3 * (len(starts) - 1) and (bits[::3] == 1).all() and np.diff(starts).all():
+        return Posterior(starts, bits[1::3].copy(), bits[2::3].copy().view(np.float32))
     is_pair = _pair_cells(starts)
     if len(bits) != len(is_pair) or (bits[~is_pair] != starts[1:] - starts[:-1]).any():
         raise NnetError("a row does not hold as many labels as it says")

@@ -59,24 +59,28 @@ class Source:
 
     def peek(self, count: int) -> bytes:
         """The next `count` bytes, or fewer at the end, left unread."""
-        self.fill(count)
+        if len(self.buffer) - self.position < count:
+            self.fill(count)
         return self.buffer[self.position : self.position + count]
 
     def skip(self, prefix: bytes) -> bool:
         """Read `prefix` if it comes next."""
-        found = self.peek(1) == prefix[:1] and self.peek(len(prefix)) == prefix
+        # A pipe is asked for more than one byte only if that byte matches.
+        if len(self.buffer) - self.position < len(prefix) and self.peek(1) == prefix[:1]:
+            self.fill(len(prefix))
+        found = self.buffer.startswith(prefix, self.position)
         self.position += len(prefix) * found
         return found
 
     def raw(self, count: int) -> bytes:
-        if count > _CHUNK_BYTES:
-            return self._block(count).tobytes()
-        self._check_count(count)
-        data = self.peek(count)
-        if len(data) < count:
-            raise self._truncated(count, len(data))
+        if not 0 <= count <= len(self.buffer) - self.position:
+            if count > _CHUNK_BYTES:
+                return self._block(count).tobytes()
+            self._check_count(count)
+            if not self.fill(count):
+                raise self._truncated(count, len(self.buffer) - self.position)
         self.position += count
-        return data
+        return self.buffer[self.position - count : self.position]
 
     def array(self, dtype: np.dtype[np.generic], count: int) -> NDArray[np.generic]:
         """The next `count` items, in aligned and writable memory of their own."""

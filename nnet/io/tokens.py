@@ -134,7 +134,7 @@ class Reader(Source):
 
     def _number(self, layout: struct.Struct, expected: str) -> float:
         size = self.peek(1)
-        if size != bytes([layout.size - 1]):
+        if not size or size[0] != layout.size - 1:
             raise self.error(f"expected {expected}, found {text.describe(size)}")
         value: float = layout.unpack(self.raw(layout.size))[1]
         return value

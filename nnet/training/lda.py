@@ -43,7 +43,8 @@ class LdaStatistics:
         # A matrix times its own transpose takes half the work of another product, hence the square roots.
         for sign in (1, -1):
             if (rows := np.flatnonzero(sign * totals > 0)).size:
-                scaled = features[rows] * np.sqrt(sign * totals[rows, None])
+                scaled = features.take(rows, axis=0).astype(np.float64)
+                scaled *= np.sqrt(sign * totals[rows, None])
                 self._scatter += sign * (scaled.T @ scaled)
 
     def _add_labels(self, features: Array, labels: SparseMatrix) -> Array:

@@ -147,13 +147,14 @@ def test_pruning_keeps_the_statistics_on_average(dense, threshold, tolerance):
     [
         ("compute-from-egs --output-name=outptu model ark:egs ark:out", "model: the network has no output 'outptu'"),
         ("compute-from-egs model ark:empty ark:out", "no examples"),
-        ("compute-from-egs model ark:nan ark:out", "example 'key002': 'input' holds a NaN"),
-        ("compute-from-egs model ark:narrow ark:out", "example 'key001': 'input': the example has dimension 2"),
-        ("compute-from-egs model ark:unlabelled ark:out", "example 'key000': it has no frames for 'output'"),
+        ("compute-from-egs model ark:nan ark:out", "key 'key002': 'input' holds a NaN"),
+        ("compute-from-egs model ark:narrow ark:out", "key 'key001': 'input': the example has dimension 2"),
+        ("compute-from-egs model ark:unlabelled ark:out", "key 'key000': it has no frames for 'output'"),
         ("compute-from-egs model ark:no-ivector ark:out", "ivector"),
         ("acc-lda-stats model ark:empty out", "no examples"),
-        ("acc-lda-stats model ark:nan out", "example 'key002': 'input' holds a NaN"),
-        ("acc-lda-stats model ark:two-widths out", "example 'key001': there are 4 classes, but earlier"),
+        ("acc-lda-stats model ark:nan out", "key 'key002': 'input' holds a NaN"),
+        ("acc-lda-stats model ark:two-widths out", "key 'key001': there are 4 classes, but earlier"),
+        ("acc-lda-stats model ark:outside out", "outside: key 'key001': the label 9 is outside"),
         ("acc-lda-stats model ark:weightless out", "no statistics were accumulated"),
         ("acc-lda-stats --rand-prune=2 model ark:nan-weight out", "not finite"),
         ("acc-lda-stats --rand-prune=-1 model ark:egs out", "--rand-prune"),
@@ -169,6 +170,11 @@ def test_bad_input_gives_one_error_and_leaves_the_output(command, message, capsy
     def weighing(weight):
         return relabelled(good, lambda rows: np.full((rows, CLASSES), weight, np.float32))
 
+    def of_class(label):
+        labels = SparseMatrix(CLASSES, np.arange(7), np.full(6, label, np.int32), np.ones(6, np.float32))
+        return relabelled(good, lambda _: labels)
+
+    write_examples("outside", [of_class(0), of_class(9), of_class(1)])
     write_examples("empty", [])
     write_examples("nan", [good, good, with_input(features.features * np.nan), good])
     write_examples("narrow", [good, with_input(features.features[:, :2])])

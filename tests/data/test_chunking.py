@@ -13,11 +13,16 @@ from tests.io.tables import write_table
 SETTINGS = [([1], 0, 1), ([8], 0, 1), ([8], 3, 1), ([10, 6, 13], 0, 1), ([12, 7], 4, 1), ([9, 5], 0, 3)]
 
 
+def placement(splitter, length):
+    firsts, sizes = splitter.chunks(length)
+    return list(zip(firsts.tolist(), sizes, strict=True))
+
+
 @pytest.mark.parametrize(("sizes", "overlap", "subsampling"), SETTINGS)
 def test_chunks_are_ordered_aligned_and_inside(sizes, overlap, subsampling):
     splitter = Splitter(sizes, overlap, subsampling, seeded(0))
     for length in range(120):
-        chunks = splitter.chunks(length)
+        chunks = placement(splitter, length)
         assert bool(chunks) == (length >= -(-min(sizes) // subsampling) * subsampling)
         assert chunks == sorted(chunks)
         for first, frames in chunks:
@@ -39,4 +44,4 @@ def test_every_placement_of_kaldis_is_one_of_ours(sizes, overlap, subsampling, k
         placements[utterance].append((int(first), len(example.io[0].indexes)))
     splitter = Splitter(sizes, overlap, subsampling, seeded(0))
     for key, length in lengths.items():
-        assert any(splitter.chunks(length) == placements[key] for _ in range(5000)), key
+        assert any(placement(splitter, length) == placements[key] for _ in range(5000)), key

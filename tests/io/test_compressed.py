@@ -41,7 +41,8 @@ def test_taking_rows_loses_nothing(token):
     generator = np.random.default_rng(0)
     matrix = compress(generator.normal(size=(30, 5)).astype(np.float32), token)
     rows = generator.integers(30, size=(3, 9))
-    assert np.array_equal([part.dense() for part in matrix.take_rows(rows)], matrix.dense()[rows])
+    taken = matrix.take_rows(rows)
+    assert np.array_equal([taken.matrix(number).dense() for number in range(len(rows))], matrix.dense()[rows])
 
 
 def test_nan_is_refused():
