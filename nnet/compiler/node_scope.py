@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import logging
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nnet.compiler.recurrences import Stepping, tap_rows
 from nnet.compiler.state import member_name
-from nnet.errors import NnetError
 from nnet.model.frame_keys import Keys, lookup, pack, shift_time, union, unpack
 from nnet.model.frames import NodePlan
 from nnet.tensor.expression import Tensor, concatenate
@@ -35,13 +35,6 @@ class Use:
         self.per_row: dict[str, Tensor] = {}
 
 
-class Stepping(NamedTuple):
-    """For a node in a cycle: the number of steps, and which of its rows are needed."""
-
-    steps: int
-    needed: Array
-
-
 class NodeScope:
     """Implements `Scope`."""
 
@@ -57,20 +50,23 @@ class NodeScope:
 
     def input(self, block_dim: int | None = None) -> Tensor:
         value = self._given or self._trace.evaluate(self._plan)
+        if self._stepping and (taps := self._stepping.present.shape[1]) > 1:  # from side by side, to a row each
+            frames, sequences, _ = value.shape
+            value = (
+                value.reshape(frames, sequences, taps, -1).transpose(0, 2, 1, 3).reshape(frames * taps, sequences, -1)
+            )
         return value if block_dim in (None, value.shape[-1]) else value.reshape(*value.shape[:2], -1, block_dim)
 
     def taps(self) -> Array:
-        if self._stepping:
-            raise NnetError(f"the {type(self._component).__name__} '{self._name}' cannot be inside a recurrence")
-        t, x, n = unpack(self._plan.frames[:, None])
-        return lookup(self._plan.input_frames, pack(*self._component.input_indexes(t, x), n))
+        if not self._stepping:
+            return tap_rows(self._component, self._plan)
+        present = self._stepping.present
+        return np.where(present, np.arange(present.size).reshape(present.shape), -1)
 
     def window(self, *column_shape: int, frames: Keys | None = None) -> Block:
         plan, source = self._plan, self.input()
-        if self._stepping:  # the taps lie side by side
-            count, sequences, taps = len(plan.frames), source.shape[1], len(self._component.time_offsets)
-            source = source.reshape(count, sequences, taps, -1).transpose(0, 2, 1, 3)
-            source = source.reshape(count * taps, sequences, *column_shape)
+        if self._stepping:
+            (count, taps), source = self._stepping.present.shape, source.reshape(*source.shape[:2], *column_shape)
             return Block(source, (Window(count, taps, step=taps), *map(Window, source.shape[1:-1])))
         frames = plan.frames if frames is None else frames
         rows = lookup(plan.input_frames, shift_time(frames[:, None], np.array(self._component.time_offsets)))

@@ -2,14 +2,32 @@
 
 from collections.abc import Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
+from nnet.components.base import Component
 from nnet.errors import NnetError
-from nnet.model.frame_keys import Keys, lookup, shift_time, times, union
+from nnet.model.cycles import listed
+from nnet.model.frame_keys import Keys, lookup, pack, shift_time, times, union, unpack
 from nnet.model.frames import NodePlan, Part
 from nnet.model.network import ComponentNode, DimRangeNode, Network
 from nnet.tensor.operations import Array
+
+
+class Stepping(NamedTuple):
+    """For a node in a cycle: the number of steps, which of its rows are needed, and which [rows, taps] exist."""
+
+    steps: int
+    needed: Array
+    present: Array
+
+
+def tap_rows(component: Component, plan: NodePlan) -> Array:
+    """[frames, taps]: the input frames that each frame reads, or -1."""
+    t, x, n = unpack(plan.frames[:, None])
+    return lookup(plan.input_frames, pack(*component.input_indexes(t, x), n))
 
 
 class Recurrence:
@@ -17,17 +35,18 @@ class Recurrence:
 
     A node then reads the others either in its own row, or at least one of `steps` away. `plans` has the nodes in the
     order of a step, with a frame for each row; `positions` has the rows of the frames that are really needed. Terms
-    still count the needed frames of their source. A component's time offsets have become an Append.
+    still count the needed frames of their source. A component's taps have become an Append.
     """
 
     def __init__(self, network: Network, plans: Mapping[str, NodePlan]) -> None:
         self._network = network
+        self._taps: dict[str, Array] = {}
         self._needed = {name: self._spliced(name, plan) for name, plan in plans.items()}
-        for self.is_reversed in (False, True):
-            if (skews := self._skews()) is not None and self._lay_out(skews):
+        for x_order, self.is_reversed in product((1, -1), (False, True)):
+            if (skews := self._skews()) is not None and self._lay_out(skews, x_order):
                 break
         else:
-            raise NnetError(f"the recurrence through {_names(plans)} does not run in one direction of time")
+            raise NnetError(f"the recurrence through {listed(list(plans))} does not run in one direction")
         try:
             order = list(TopologicalSorter(self._same_row).static_order())
         except CycleError as error:
@@ -36,12 +55,16 @@ class Recurrence:
 
     def _spliced(self, name: str, plan: NodePlan) -> NodePlan:
         node = self._network.nodes[name]
-        offsets = self._network.components[node.component].time_offsets if isinstance(node, ComponentNode) else (0,)
-        parts = plan.parts
-        if offsets != (0,):
-            taps = [lookup(plan.input_frames, shift_time(plan.frames, offset)) for offset in offsets]
-            parts = [_picked(part, tap) for tap in taps for part in parts]
-        return plan._replace(parts=parts)
+        if not isinstance(node, ComponentNode):
+            return plan
+        self._taps[name] = taps = tap_rows(self._network.components[node.component], plan)
+        return plan._replace(parts=[_picked(part, tap) for tap in taps.T for part in plan.parts])
+
+    def stepping(self, name: str) -> Stepping:
+        needed, taps = np.zeros(self.rows, bool), self._taps.get(name, np.zeros((1, 1)))
+        present = np.ones((self.rows, taps.shape[1]), bool)
+        needed[self.positions[name]], present[self.positions[name]] = True, taps >= 0
+        return Stepping(self.steps, needed, present)
 
     def _reads(self) -> Iterator[tuple[str, Keys, str, Keys]]:
         """Within the cycle: a node and some of its needed frames, then the node and the frames that those read."""
@@ -70,12 +93,13 @@ class Recurrence:
                 return {name: skew * sign for name, skew in skews.items()}
         return None
 
-    def _lay_out(self, skews: dict[str, int]) -> bool:
+    def _lay_out(self, skews: dict[str, int], x_order: int) -> bool:
         frames = {name: shift_time(plan.frames, skews[name]) for name, plan in self._needed.items()}
         every = union(list(frames.values()))
         t = times(every)
-        grid = shift_time(union([shift_time(every, -t)]), union([t])[:, None]).ravel()
-        self.positions = {name: grid.searchsorted(own) for name, own in frames.items()}
+        grid = shift_time(union([shift_time(every, -t)])[::x_order], union([t])[:, None]).ravel()
+        order = np.argsort(grid, kind="stable")
+        self.positions = {name: order[grid.searchsorted(own, sorter=order)] for name, own in frames.items()}
         self._same_row: dict[str, list[str]] = {name: [] for name in frames}
         width = len(grid)
         for name, own, source, read in self._reads():
@@ -98,7 +122,3 @@ class Recurrence:
 def _picked(part: Part, rows: Array) -> Part:
     """The part at these of its input frames. At -1 it has only its constant."""
     return part._replace(terms=[term._replace(rows=np.append(term.rows, -1)[rows]) for term in part.terms])
-
-
-def _names(plans: Mapping[str, NodePlan]) -> str:
-    return ", ".join(f"'{name}'" for name in list(plans)[:4]) + ", ..." * (len(plans) > 4)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnet.compiler.node_scope import NodeScope, Stepping, Use
-from nnet.compiler.recurrences import Recurrence
+from nnet.compiler.node_scope import NodeScope, Use
+from nnet.compiler.recurrences import Recurrence, Stepping
 from nnet.compiler.state import NetworkState
 from nnet.components.base import UpdatableComponent
 from nnet.components.scope import Mode
@@ -80,10 +80,9 @@ class Trace:
         )
         scan = Scan(self.graph, recurrence.steps, recurrence.is_reversed, tracked)
         for name, plan in recurrence.plans.items():
-            needed = np.zeros(recurrence.rows, bool)
-            needed[recurrence.positions[name]] = True
-            self._open = _Open(recurrence, scan, needed)
-            self._compute(name, plan, Stepping(recurrence.steps, needed))
+            stepping = recurrence.stepping(name)
+            self._open = _Open(recurrence, scan, stepping.needed)
+            self._compute(name, plan, stepping)
         scan.close(self._values)
         self._open = None
 

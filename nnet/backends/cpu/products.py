@@ -83,7 +83,9 @@ def product_stages(product: Product, linker: Linker) -> list[Stage]:
         count = plan.batches * plan.panels
         tasks = [(0, 0, *panels) for panels in _blocks(count, count, plan.parts)]
         # Without these two, it is the same in every step of a loop unless the right operand moves.
-        return Stage(linker.code(pack_code, tile, spacing), arguments(packed, (Slot.LEFT, Slot.EPILOGUE_ARGUMENTS)), tasks)
+        return Stage(
+            linker.code(pack_code, tile, spacing), arguments(packed, (Slot.LEFT, Slot.EPILOGUE_ARGUMENTS)), tasks
+        )
 
     if plan.streamed:
         return [Stage(linker.code(multiply_code, tile, spacing), arguments(None), plan.tasks())]
