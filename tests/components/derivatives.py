@@ -50,11 +50,17 @@ def compile_with_gradients(config, backend, mode=TRAINING, frames=(0, 1, 2, 4, 7
     return Compiled(lower(graph), objective, stored, exported)
 
 
+def live_units(gradient):
+    """Which units of an affine layer to check. A few may feed inputs that have no derivative, such as a mask."""
+    live = gradient.reshape(len(gradient), -1).any(axis=1)
+    return live | (live.mean() <= 0.75)
+
+
 def check_finite_differences(config, mode=TRAINING, probe=None, probe_scale=1):
     """Returns how many parameter arrays it checked.
 
     `probe` names an affine layer that stands for the input of what follows it. Its gradient is `probe_scale` times
-    the derivative, and its units that get none at all, such as a mask or a count, are held still.
+    the derivative, and only its `live_units` are moved.
     """
     backend, random, step = ReferenceBackend(np.float64), np.random.default_rng(1), 1e-6
     program, objective, _, gradients = compile_with_gradients(config, backend, mode)
@@ -63,8 +69,8 @@ def check_finite_differences(config, mode=TRAINING, probe=None, probe_scale=1):
     for variable, gradient in analytic.items():
         start, direction, values = backend.read(variable).copy(), random.standard_normal(variable.shape), []
         is_probe = variable.name.startswith(f"{probe}.")
-        if is_probe and gradient.any():
-            direction *= gradient != 0
+        if is_probe:
+            direction[~live_units(gradient)] = 0
         for sign in (1, -1, 0):
             backend.write(variable, start + sign * step * direction)
             backend.run(program)

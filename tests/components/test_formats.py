@@ -13,6 +13,10 @@ from tests.model.kaldi_models import assert_same_info, our_copy, single_componen
 
 GRAPH = "input-node name=input dim=1\noutput-node name=output input=input\n"
 CONVOLUTION = "type=TimeHeightConvolutionComponent num-filters-in=2 num-filters-out=2 height-in=3"
+OLD_CONVOLUTION = (
+    "type=ConvolutionComponent input-x-dim=1 input-y-dim=3 input-z-dim=1 filt-x-dim=1 filt-x-step=1 filt-y-step=1"
+)
+COMPOSITE = "type=CompositeComponent num-components=2 component1='type=TanhComponent dim=2'"
 
 
 def written(component, binary):
@@ -53,6 +57,22 @@ OLDER_FORMS = [
     f"<SigmoidComponent> {STATISTICS} <SelfRepairScale> 1e-05 </SigmoidComponent>",
     f"<NoOpComponent> {STATISTICS} <NumDimsSelfRepaired> 0 <NumDimsProcessed> 0 </NoOpComponent>",
     f"<NormalizeComponent> {STATISTICS.replace('<ValueAvg>', '<TargetRms> 2 <ValueAvg>')} </NormalizeComponent>",
+    f"<RepeatedAffineComponent> {PARAMETERS.replace('<Lin', '<NumRepeats> 2 <Lin')}<IsGradient> T"
+    " </RepeatedAffineComponent>",
+    f"<BlockAffineComponent> {PARAMETERS.replace('<Lin', '<NumBlocks> 2 <Lin')}<IsGradient> F </BlockAffineComponent>",
+    "<ConvolutionComponent> <LearningRate> 0.01 <InputXDim> 2 <InputYDim> 2 <InputZDim> 1 <FiltXDim> 1 <FiltYDim> 2"
+    " <FiltXStep> 1 <FiltYStep> 1 <InputVectorization> 0 <FilterParams> [\n 1 2 ]\n<BiasParams> [ 3 ]\n"
+    "</ConvolutionComponent>",
+    "<PerElementScaleComponent> <LearningRate> 0.01 <Params> [ 1 2 ]\n<IsGradient> T </PerElementScaleComponent>",
+    "<NaturalGradientPerElementScaleComponent> <LearningRate> 0.01 <Params> [ 1 2 ]\n<IsGradient> T <Rank> 1"
+    " <UpdatePeriod> 2 <NumSamplesHistory> 20 <Alpha> 3 <MaxChangePerMinibatch> 0.5"
+    " </NaturalGradientPerElementScaleComponent>",
+    "<PerElementOffsetComponent> <LearningRate> 0.01 <Offsets> [ 1 2 ]\n<IsGradient> F </PerElementOffsetComponent>",
+    "<SumGroupComponent> <Sizes> [ 1 2 ]\n<SumGroupComponent>",
+    "<ConstantFunctionComponent> <InputDim> 3 <Output> [ 1 2 ]\n<IsUpdatable> T <UseNaturalGradient> F"
+    " </ConstantFunctionComponent>",
+    "<CompositeComponent> <MaxRowsProcess> 9 <NumComponents> 1"
+    " <PnormComponent> <InputDim> 4 <OutputDim> 2 </PnormComponent> </CompositeComponent>",
     "<DropoutComponent> <Dim> 2 <DropoutProportion> 0.5 </DropoutComponent>",
 ]
 
@@ -65,6 +85,12 @@ def test_older_forms_are_read_as_kaldi_reads_them(kaldi, tmp_path):
     assert_same_info(model, kaldi("nnet3-info", model).stdout.decode())
 
 
+def test_an_old_permutation_holds_floats():
+    floats = b"FV \x04" + np.int32(4).tobytes() + np.array([2, 0, 1, 99], np.float32).tobytes()
+    data = b"<PermuteComponent> <ColumnMap> " + floats + b"</PermuteComponent> "
+    assert read(data, binary=True).column_map == (2, 0, 1, 3)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -73,6 +99,9 @@ def test_older_forms_are_read_as_kaldi_reads_them(kaldi, tmp_path):
         ("<TanhComponent> <Dim> -2", "dim must be between 1 and"),
         (f"<TanhComponent> {STATISTICS} <Dim> 3 </TanhComponent>", "2 elements, but dim=3"),
         (f"<AffineComponent> {PARAMETERS.replace('5 6', '5')} </AffineComponent>", "bias has 1 elements"),
+        ("<FixedScaleComponent> <Scales> [ ]\n</FixedScaleComponent>", "one or more elements"),
+        ("<CompositeComponent> <MaxRowsProcess> 1 <NumComponents> 0 </CompositeComponent>", "at least one member"),
+        ("<CompositeComponent> <MaxRowsProcess> 1 <NumComponents> 1 <CompositeComponent>", "cannot be part of"),
     ],
 )
 def test_a_damaged_component_is_refused(text, message):
@@ -111,6 +140,17 @@ def test_a_damaged_component_is_refused(text, message):
         (f"{CONVOLUTION} height-out=3 offsets=0,1;1,0 required-time-offsets=0", "output height 2 reads no input"),
         (f"{CONVOLUTION} height-out=3 offsets=1,0 init-unit=true", "init-unit needs"),
         (f"{CONVOLUTION} height-out=3 offsets=0,0 num-minibatches-history=1", "above 1"),
+        ("type=PnormComponent input-dim=5 output-dim=2", "output-dim=2 does not divide"),
+        ("type=SumGroupComponent sizes=2,0", "positive numbers"),
+        ("type=PermuteComponent column-map=0,2,2", "lacks column 1"),
+        ("type=BlockAffineComponent input-dim=4 output-dim=3 num-blocks=2", "num-blocks=2 does not divide"),
+        ("type=ScaleAndOffsetComponent dim=4 block-dim=3", "block-dim=3 does not divide"),
+        ("type=ConstantFunctionComponent input-dim=1 output-dim=1 max-change=1", "unknown option 'max-change'"),
+        (f"{OLD_CONVOLUTION} filt-y-dim=4 num-filters=1", "does not fit in input-y-dim=3"),
+        (f"{OLD_CONVOLUTION} filt-y-dim=1 num-filters=1 input-vectorization-order=xyz", "expected yzx or zyx"),
+        (f"{COMPOSITE} component2='type=TanhComponent dim=3'", "component2 takes 3 columns, but gets 2"),
+        (f"{COMPOSITE} component2='type=DropoutComponent dim=2'", "'component2': a DropoutComponent cannot be part"),
+        (COMPOSITE, "'component2' is missing"),
     ],
 )
 def test_a_bad_config_line_is_refused(line, message):
@@ -142,6 +182,34 @@ def test_parameters_come_from_a_matrix_file(tmp_path, kind):
     assert (component.weights.tolist(), component.bias.tolist()) == expected
     with pytest.raises(NnetError, match="output-dim=3, but the matrix"):
         single_component(f"type={kind}Component matrix={tmp_path / 'm'} output-dim=3")
+
+
+def test_vectors_and_filters_come_from_files_as_in_kaldi(kaldi, tmp_path):
+    (tmp_path / "v").write_text("[ 1 -2 3 ]\n")
+    (tmp_path / "m").write_text("[\n 1 2 3\n 4 5 6 ]\n")
+    options = {
+        "PerElementScale": "dim=3 vector",
+        "NaturalGradientPerElementScale": "scales",
+        "PerElementOffset": "vector",
+        "FixedScale": "scales",
+        "FixedBias": "bias",
+    }
+    lines = [f"type={kind}Component {option}={tmp_path / 'v'}" for kind, option in options.items()]
+    lines.append(f"{OLD_CONVOLUTION} filt-y-dim=2 matrix={tmp_path / 'm'}")
+    config = GRAPH + "".join(f"component name=c{index} {line}\n" for index, line in enumerate(lines))
+    write_network(build_network(config.splitlines()), str(tmp_path / "ours"))
+    assert (tmp_path / "ours").read_bytes() == kaldi("nnet3-init", "-", "-", stdin=config).stdout
+
+
+def test_rates_and_scales_reach_the_members_of_a_composite(kaldi, tmp_path):
+    member = "type=AffineComponent input-dim=2 output-dim=2 learning-rate-factor=3"
+    network = build_network([*GRAPH.splitlines(), f"component name=c {COMPOSITE} component2='{member}'"])
+    write_network(network, str(tmp_path / "start"))
+    network.set_learning_rate(0.25)
+    network.components["c"].scale(0.5)
+    write_network(network, str(tmp_path / "ours"))
+    expected = kaldi("nnet3-copy", "--learning-rate=0.25", "--scale=0.5", tmp_path / "start", "-").stdout
+    assert (tmp_path / "ours").read_bytes() == expected
 
 
 @pytest.mark.parametrize("test_mode", [False, True])

@@ -1,5 +1,7 @@
 """The mathematics of particular components. test_registry.py checks what all of them share."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -8,8 +10,11 @@ from nnet.compiler.lowering import lower
 from nnet.compiler.state import NetworkState
 from nnet.compiler.tracing import Request, Trace
 from nnet.model.frame_keys import pack
+from nnet.tensor.expression import Tensor, differentiate
 from nnet.tensor.graph import Graph
+from nnet.tensor.program import Buffer
 from tests.components.derivatives import TRAINING, check_finite_differences
+from tests.every_backend import BACKENDS, make_backend
 from tests.model.kaldi_models import single_component
 from tests.random_data import network_of
 from tests.random_networks import random_network
@@ -19,6 +24,68 @@ from tests.random_networks import random_network
 def test_finite_differences_through_descriptors(seed):
     config = random_network(seed, smooth=True).config
     assert check_finite_differences(config.replace(" backprop-scale=0.5", "").replace(" backprop-scale=2", ""))
+
+
+def applied(options, values, gradient, backend="reference"):
+    """The component's output, and the gradient of its input. All are [frames, sequences, columns]."""
+    backend, graph = make_backend(backend), Graph()
+    source = Tensor.read(graph, Buffer.holding("input", values), tracked=True)
+    scope = SimpleNamespace(input=lambda: source)
+    output = single_component(options).forward(scope).reshape(*gradient.shape)
+    source_gradient = differentiate([(output, Tensor.read(graph, Buffer.holding("gradient", gradient)))])[source]
+    results = output.export("output"), source_gradient.export("input_gradient")
+    backend.run(lower(graph))
+    return [backend.read(result) for result in results]
+
+
+def interleaved(height, *widths):
+    ends = np.cumsum(widths) * height
+    return np.hstack([part.reshape(height, -1) for part in np.split(np.arange(ends[-1]), ends[:-1])]).ravel()
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+@pytest.mark.parametrize(
+    "columns",
+    [
+        np.arange(6),
+        np.arange(40)[::-1],
+        np.arange(240).reshape(6, 40).T.ravel(),
+        interleaved(40, 1, 5, 2),
+        np.random.default_rng(0).permutation(1100),
+    ],
+    ids=["identity", "reversed", "transposed", "interleaved", "wide"],
+)
+def test_permutations(columns, backend):
+    values, gradient = np.random.default_rng(0).standard_normal((2, 3, 2, len(columns)), np.float32)
+    options = f"type=PermuteComponent column-map={','.join(map(str, columns))}"
+    output, input_gradient = applied(options, values, gradient, backend)
+    np.testing.assert_array_equal(output, values[..., columns])
+    np.testing.assert_array_equal(input_gradient[..., columns], gradient)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:2])
+def test_many_groups_of_unequal_sizes(backend):
+    random = np.random.default_rng(0)
+    sizes = random.integers(1, 5, 800)
+    values, gradient = (random.standard_normal((3, 2, dim), np.float32) for dim in (sizes.sum(), len(sizes)))
+    options = f"type=SumGroupComponent sizes={','.join(map(str, sizes))}"
+    output, input_gradient = applied(options, values, gradient, backend)
+    np.testing.assert_allclose(output, np.add.reduceat(values, np.cumsum(sizes) - sizes, axis=-1), atol=1e-5)
+    np.testing.assert_array_equal(input_gradient, np.repeat(gradient, sizes, axis=-1))
+
+
+def test_a_norm_of_zero_passes_no_gradient():
+    _, gradient = applied(
+        "type=PnormComponent input-dim=4 output-dim=2", np.array([[[0, 0, 3, -4]]]), np.ones((1, 1, 2))
+    )
+    np.testing.assert_allclose(gradient.ravel(), [0, 0, 0.6, -0.8], rtol=1e-6)
+
+
+def test_every_largest_element_of_a_pool_gets_the_gradient():
+    options = "type=MaxpoolingComponent input-x-dim=2 input-y-dim=1 input-z-dim=2 pool-x-size=2 pool-y-size=1"
+    options += " pool-z-size=2 pool-x-step=1 pool-y-step=1 pool-z-step=1"
+    _, gradient = applied(options, np.array([[[5, 5, 1, 5]]]), np.full((1, 1, 1), 2))
+    assert gradient.ravel().tolist() == [2, 2, 0, 2]
 
 
 def masks(options, seed=0, frames=12, sequences=400):

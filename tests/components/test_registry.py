@@ -9,10 +9,17 @@ from nnet.components.registry import COMPONENT_TYPES
 from nnet.components.scope import TEST_MODE
 from nnet.model.files import read_model, write_network
 from nnet.model.network import with_members
-from tests.components.derivatives import TRAINING, check_finite_differences, compile_with_gradients
+from tests.components.derivatives import TRAINING, check_finite_differences, compile_with_gradients, live_units
 from tests.components.test_formats import read, written
 from tests.every_backend import BACKENDS, make_backend
-from tests.model.kaldi_models import assert_same_info, every_example_config, example_config, our_copy, single_component
+from tests.model.kaldi_models import (
+    FIXTURES,
+    assert_same_info,
+    every_example_config,
+    example_config,
+    our_copy,
+    single_component,
+)
 from tests.random_data import (
     network_of,
     random_example,
@@ -32,12 +39,17 @@ Normalize OutputGruNonlinearity PerElementOffset PerElementScale Permute Pnorm R
 RestrictedAttention ScaleAndOffset Sigmoid Softmax SpecAugmentTimeMask StatisticsExtraction StatisticsPooling SumBlock
 SumGroup Tanh Tdnn TimeHeightConvolution
 """
+KALDI_TYPES = {f"{name}Component" for name in KALDI_FACTORY.split()}
 
 every_type = pytest.mark.parametrize("kind", sorted(COMPONENT_TYPES))
 
 
 def config_of(kind):
     return example_config(example_lines(kind))
+
+
+def has_parameters(kind):
+    return any(single_component(line).num_parameters for line in example_lines(kind))
 
 
 def parts_of(network):
@@ -49,10 +61,14 @@ def parts_of(network):
     }
 
 
+def assert_same_output(*paths):
+    (ours,), (theirs,) = (read_matrices(path).values() for path in paths)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
 def test_the_registry_has_all_of_kaldis_types():
-    expected = {f"{name}Component" for name in KALDI_FACTORY.split()}
-    assert len(expected) == 46
-    assert expected - COMPONENT_TYPES.keys() == set()
+    assert len(KALDI_TYPES) == 46
+    assert KALDI_TYPES - COMPONENT_TYPES.keys() == set()
 
 
 @every_type
@@ -88,10 +104,10 @@ def test_options_and_their_defaults_are_kaldis(kaldi, tmp_path):
     networks = network_of(config, seed=0), network_of(config, seed=1), read_model(str(tmp_path / "theirs")).network
     for ours, reseeded, theirs in zip(*(parts_of(network).values() for network in networks), strict=True):
         for name, value in vars(ours).items():
-            if isinstance(value, np.ndarray) and not np.array_equal(value, getattr(reseeded, name)):
-                assert value.shape == getattr(theirs, name).shape
+            if isinstance(value, np.ndarray):
+                expected, is_random = getattr(theirs, name), not np.array_equal(value, getattr(reseeded, name))
+                assert value.shape == expected.shape if is_random else np.array_equal(value, expected), (ours, name)
                 setattr(theirs, name, value)
-
     for name, ours in networks[0].components.items():
         assert written(ours, True) == written(networks[2].components[name], True)
 
@@ -100,33 +116,57 @@ def test_options_and_their_defaults_are_kaldis(kaldi, tmp_path):
 def test_the_forward_pass_is_kaldis(kaldi, tmp_path, kind):
     model, random = tmp_path / "model", np.random.default_rng(0)
     write_network(network_of(config_of(kind), statistics=True), str(model))
-    features = write_table(tmp_path / "features", [random.standard_normal((23, 3), np.float32)])
+    features = write_table(tmp_path / "features", [random.standard_normal((23, 24), np.float32)])
     kaldi("nnet3-compute", "--use-gpu=no", model, features, f"ark:{tmp_path}/theirs")
     succeed("compute", "--use-gpu=no", model, features, f"ark:{tmp_path}/ours")
-    (ours,), (theirs,) = (read_matrices(tmp_path / name).values() for name in ("ours", "theirs"))
-    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
+    assert_same_output(tmp_path / "ours", tmp_path / "theirs")
 
 
-@every_type
-@pytest.mark.parametrize("steps", [1, 3])
-def test_training_is_kaldis(kaldi, tmp_path, kind, steps):
+def test_the_stored_model_has_every_type_and_gives_kaldis_output(tmp_path):
+    model = FIXTURES / "trained.raw"
+    stored = {type(component).__name__ for component in read_model(str(model)).network.components.values()}
+    assert stored >= KALDI_TYPES
+    succeed("compute", "--use-gpu=no", model, f"ark:{FIXTURES}/features.ark", f"ark:{tmp_path}/ours")
+    assert_same_output(tmp_path / "ours", FIXTURES / "trained-output.ark")
+
+
+def check_training(kaldi, folder, network, steps):
     """Natural gradient is on. Masks and the orthonormal constraint, which are random, are off."""
-    network, random = network_of(config_of(kind)), np.random.default_rng(0)
     for part in parts_of(network).values():
         if hasattr(part, "test_mode") and not isinstance(part, BatchNormComponent):
             part.test_mode = True
         if hasattr(part, "orthonormal_constraint"):
             part.orthonormal_constraint = 0.0
-    write_network(network, str(tmp_path / "start"))
-    egs = write_examples(tmp_path / "egs", [random_example(network, random, frames=range(13)) for _ in range(steps)])
-    kaldi("nnet3-train", "--use-gpu=no", tmp_path / "start", egs, tmp_path / "theirs")
-    succeed("train", "--use-gpu=no", tmp_path / "start", egs, tmp_path / "ours")
-    ours, theirs = (parts_of(read_model(str(tmp_path / name)).network) for name in ("ours", "theirs"))
+    write_network(network, str(folder / "start"))
+    random = np.random.default_rng(0)
+    egs = write_examples(folder / "egs", [random_example(network, random, frames=range(13)) for _ in range(steps)])
+    arguments = ["--use-gpu=no", "--max-param-change=0", folder / "start", egs]
+    kaldi("nnet3-train", *arguments, folder / "theirs")
+    succeed("train", *arguments, folder / "ours")
+    ours, theirs = (parts_of(read_model(str(folder / name)).network) for name in ("ours", "theirs"))
     for key, part in parts_of(network).items():
         for name, start in part.parameters().items():
             change, expected = (getattr(parts[key], name) - start for parts in (ours, theirs))
-            rounding = steps * np.linalg.norm(np.spacing(start))
-            assert np.linalg.norm(change - expected) <= 1e-3 * np.linalg.norm(expected) + rounding, (key, name)
+            # Where an input has no derivative, Kaldi passes back whatever was in memory.
+            units = live_units(change) if key[0].startswith("before") else slice(None)
+            limit = 1e-3 * np.linalg.norm(expected[units]) + steps * np.linalg.norm(np.spacing(start))
+            assert np.linalg.norm((change - expected)[units]) <= limit, (key, name)
+
+
+@every_type
+def test_a_training_step_is_kaldis(kaldi, tmp_path, kind):
+    check_training(kaldi, tmp_path, network_of(config_of(kind)), steps=1)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in sorted(COMPONENT_TYPES) if has_parameters(kind)])
+def test_natural_gradient_follows_kaldis_past_its_eager_updates(kaldi, tmp_path, kind):
+    network = network_of(config_of(kind))
+    for (name, _), part in parts_of(network).items():
+        if name.startswith("before"):
+            part.learning_rate = 0.0
+        if hasattr(part, "rank_in"):
+            part.rank_in = min(part.rank_in, 2)  # with a rank above the number of rows, rounding decides the result
+    check_training(kaldi, tmp_path, network, steps=16)
 
 
 @every_type
