@@ -76,7 +76,7 @@ class StatisticsPoolingComponent(StatisticsComponent):
 
     examples = (
         "input-dim=4 left-context=2 right-context=4",
-        "input-dim=7 left-context=0 right-context=100 num-log-count-features=2 output-stddevs=true variance-floor=1e-08",
+        "input-dim=7 left-context=0 right-context=99 num-log-count-features=2 output-stddevs=true variance-floor=1e-8",
         "input-dim=5 input-period=3 left-context=6 right-context=3 output-stddevs=true",
     )
 

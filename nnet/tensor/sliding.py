@@ -45,7 +45,7 @@ def _covering(source: Tensor, extent: range) -> Tensor:
 
 
 def _sum_by_doubling(runs: Tensor, window: Window) -> Tensor:
-    """The window starts at row 0. Each pass doubles the taps that a row of `runs` holds, and serves one binary digit."""
+    """The window starts at row 0. Each pass doubles the taps summed in a row of `runs`, for one binary digit."""
     terms, start = [], 0
     for digit in range(window.taps.bit_length()):
         reach = window.dilation << digit
