@@ -103,5 +103,5 @@ def test_a_truncated_model_is_an_error_that_names_the_file(tmp_path, name):
 def test_an_unknown_component_is_named(tmp_path):
     data = (FIXTURES / "trained.raw").read_bytes()
     (tmp_path / "model").write_bytes(data.replace(b"TanhComponent>", b"WaveletComponent>"))
-    with pytest.raises(NnetError, match=r"component 'example\d+': unknown component type 'WaveletComponent'"):
+    with pytest.raises(NnetError, match=r"component 'tested\d+': unknown component type 'WaveletComponent'"):
         read_model(str(tmp_path / "model"))
