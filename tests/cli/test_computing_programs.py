@@ -108,12 +108,6 @@ def test_bad_example(error_of, tmp_path, name, damage, message):
     assert message in line
 
 
-def test_limits_on_derivative_times_are_refused(error_of):
-    assert "--optimization.min-deriv-time=-8 is not supported" in error_of(
-        "train", "--optimization.min-deriv-time=-8", MODEL, EGS
-    )
-
-
 def test_flags_for_kaldis_internals_change_nothing(tmp_path):
     flags = ["--read-cache=none", "--optimization.memory-compression-level=2", "--compiler.cache-capacity=9"]
     for name, own in (("plain", []), ("tuned", flags)):

@@ -30,6 +30,16 @@ component name=softmax type=LogSoftmaxComponent dim=7
 component-node name=softmax component=softmax input=xent
 output-node name=output-xent input=softmax
 """
+POOLING = """
+input-node name=input dim=8
+component name=sums type=StatisticsExtractionComponent input-dim=8 include-variance=false
+component-node name=sums component=sums input=input
+component name=mean type=StatisticsPoolingComponent input-dim=9 left-context=0 right-context=10000
+component-node name=mean component=mean input=sums
+component name=affine type=AffineComponent input-dim=8 output-dim=7
+component-node name=affine component=affine input=mean
+output-node name=output input=affine
+"""
 
 
 @pytest.fixture(scope="module")
@@ -41,23 +51,29 @@ def benchmark():
 def table(tmp_path):
     """The cells of each task's row, from a very short run."""
 
-    def run(*options):
-        (tmp_path / "tiny.config").write_text(NETWORK)
+    def run(*options, network=NETWORK):
+        (tmp_path / "tiny.config").write_text(network)
         command = [sys.executable, SCRIPT, "--network=tiny.config", "--minibatches=2", "--minutes=0.1", *options]
         result = subprocess.run([*command, "--work=my work"], cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
         rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in result.stdout.splitlines()[2:]]
-        return {row[1]: dict(zip(rows[0], row, strict=True)) for row in rows[2:]}
+        return {row[1] + " in batches" * ("batch" in row[-1]): dict(zip(rows[0], row, strict=True)) for row in rows[2:]}
 
     return run
 
 
 def test_runs_beside_kaldi(table, kaldi_bin):
     rows = table(f"--kaldi-bin={kaldi_bin}")
-    assert list(rows) == ["training", "inference", "info"]
+    assert list(rows) == ["training", "inference", "inference in batches", "info"]
     assert all(row["Ratio"].endswith("x") for row in rows.values())
     assert "Kaldi's" in rows["training"]["Check"]
     assert "outputs differ by" in rows["inference"]["Check"]
+
+
+def test_a_network_that_pools_extracts_xvectors(table, kaldi_bin):
+    rows = table(f"--kaldi-bin={kaldi_bin}", "--task=training", "--task=inference", network=POOLING)
+    assert list(rows) == ["training", "extraction"]
+    assert "outputs differ by" in rows["extraction"]["Check"]
 
 
 def test_runs_without_kaldi(table):
