@@ -1,12 +1,8 @@
 """How a component asks for natural gradient: `UpdatableComponent.preconditioning` returns these declarations.
 
-What the estimators learn from follows from how `forward` used the parameters:
-
-| In `forward`                    | Rows for `columns`                 | Rows for `rows`           |
-|---------------------------------|------------------------------------|---------------------------|
-| `scope.affine`, `scope.times`   | the product's input                | its output's gradient     |
-| `scope.per_row` (a vector)      | the gradient at each row           |                           |
-| `scope.parameter`               | the rows of the summed gradient    | then that matrix's columns |
+What the estimates learn from follows from how `forward` took the parameters: the two sides of the product after
+`scope.affine` or `scope.times`, the gradient at each row after `scope.per_row`, and otherwise the rows and then the
+columns of the summed gradient.
 """
 
 from typing import NamedTuple

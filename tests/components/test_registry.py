@@ -18,6 +18,7 @@ from tests.model.kaldi_models import (
     every_example_config,
     example_config,
     our_copy,
+    picks_frames,
     single_component,
 )
 from tests.random_data import (
@@ -41,15 +42,27 @@ SumGroup Tanh Tdnn TimeHeightConvolution
 """
 KALDI_TYPES = {f"{name}Component" for name in KALDI_FACTORY.split()}
 
-every_type = pytest.mark.parametrize("kind", sorted(COMPONENT_TYPES))
+
+def examples_of(kind):
+    return map(single_component, example_lines(kind))
+
+
+def is_trained(kind):
+    return any(component.num_parameters for component in examples_of(kind))
+
+
+def reads_one_frame(kind):
+    return all(component.time_offsets == (0,) and not picks_frames(component) for component in examples_of(kind))
+
+
+TYPES = sorted(COMPONENT_TYPES)
+every_type = pytest.mark.parametrize("kind", TYPES)
+every_trained_type = pytest.mark.parametrize("kind", list(filter(is_trained, TYPES)))
+every_type_of_one_frame = pytest.mark.parametrize("kind", list(filter(reads_one_frame, TYPES)))
 
 
 def config_of(kind):
     return example_config(example_lines(kind))
-
-
-def has_parameters(kind):
-    return any(single_component(line).num_parameters for line in example_lines(kind))
 
 
 def parts_of(network):
@@ -112,14 +125,23 @@ def test_options_and_their_defaults_are_kaldis(kaldi, tmp_path):
         assert written(ours, True) == written(networks[2].components[name], True)
 
 
-@every_type
-def test_the_forward_pass_is_kaldis(kaldi, tmp_path, kind):
+def check_forward_pass(kaldi, tmp_path, config):
     model, random = tmp_path / "model", np.random.default_rng(0)
-    write_network(network_of(config_of(kind), statistics=True), str(model))
+    write_network(network_of(config, statistics=True), str(model))
     features = write_table(tmp_path / "features", [random.standard_normal((23, 24), np.float32)])
     kaldi("nnet3-compute", "--use-gpu=no", model, features, f"ark:{tmp_path}/theirs")
     succeed("compute", "--use-gpu=no", model, features, f"ark:{tmp_path}/ours")
     assert_same_output(tmp_path / "ours", tmp_path / "theirs")
+
+
+@every_type
+def test_the_forward_pass_is_kaldis(kaldi, tmp_path, kind):
+    check_forward_pass(kaldi, tmp_path, config_of(kind))
+
+
+@every_type_of_one_frame
+def test_the_forward_pass_in_a_recurrence_is_kaldis(kaldi, tmp_path, kind):
+    check_forward_pass(kaldi, tmp_path, example_config(example_lines(kind), recurrent=True))
 
 
 def test_the_stored_model_has_every_type_and_gives_kaldis_output(tmp_path):
@@ -158,7 +180,7 @@ def test_a_training_step_is_kaldis(kaldi, tmp_path, kind):
     check_training(kaldi, tmp_path, network_of(config_of(kind)), steps=1)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in sorted(COMPONENT_TYPES) if has_parameters(kind)])
+@every_trained_type
 def test_natural_gradient_follows_kaldis_past_its_eager_updates(kaldi, tmp_path, kind):
     network = network_of(config_of(kind))
     for (name, _), part in parts_of(network).items():
@@ -177,6 +199,13 @@ def test_finite_differences(kind, mode):
         scale = getattr(component, "backprop_scale", 1)
         checked = check_finite_differences(example_config([line]), mode, "before0", scale)
         assert checked or not component.time_offsets
+
+
+@every_type_of_one_frame
+def test_finite_differences_in_a_recurrence(kind):
+    """On the plainest example, since some options make the gradient differ from the derivative."""
+    config = example_config(example_lines(kind)[:1], recurrent=True)
+    assert check_finite_differences(config, TEST_MODE._replace(training=True))
 
 
 @every_type

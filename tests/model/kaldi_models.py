@@ -15,24 +15,33 @@ FIXTURES = Path(__file__).parent.parent / "fixtures" / "models"
 _NUMBER = re.compile(r"(-?\d+(?:\.\d+)?(?:e[-+]\d+)?)")
 
 
-def example_config(examples, input_dim=24):
+def picks_frames(component):
+    return type(component).input_indexes is not Component.input_indexes
+
+
+def example_config(examples, input_dim=24, recurrent=False):
     """The output is these components, `tested0` and so on, side by side. Each reads an affine layer of its own.
 
+    If `recurrent`, that layer also reads an earlier output of the component.
     A narrow input makes smaller files, but its rows span too few directions for natural gradient to be repeatable.
     """
     lines, parts = [f"input-node name=input dim={input_dim}"], []
     for index, options in enumerate(examples):
         component, before, tested = single_component(options), f"before{index}", f"tested{index}"
         dim, initial, source, part = max(component.input_dim, 1), "", before, tested
-        if type(component).input_indexes is not Component.input_indexes:
+        fed, fed_dim = "input", input_dim
+        if recurrent:
+            fed, fed_dim = f"Append(input, IfDefined(Offset({tested}, -2)))", input_dim + component.output_dim
+            initial = " param-stddev=0.1 bias-stddev=0.5"
+        if picks_frames(component):
             # A type that picks its own frames may read a count and sums, have a period in t, or spread over x.
             dim, initial = dim - 1, " param-stddev=0.05 bias-stddev=0.1"
             source = f"Append(Const(8, 1), Sum(ReplaceIndex({before}, x, 0), Const(2, {dim})))"
             part = f"Round({tested}, 6), Round(ReplaceIndex({tested}, x, 1), 6)"
         lines += [
-            f"component name={before} type=AffineComponent input-dim={input_dim} output-dim={dim}{initial}",
+            f"component name={before} type=AffineComponent input-dim={fed_dim} output-dim={dim}{initial}",
             f"component name={tested} {options}",
-            f"component-node name={before} component={before} input=input",
+            f"component-node name={before} component={before} input={fed}",
             f"component-node name={tested} component={tested} input={source}",
         ]
         parts.append(part)
