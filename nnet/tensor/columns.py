@@ -3,11 +3,10 @@
 import numpy as np
 
 from nnet.tensor.expression import Tensor, concatenate
+from nnet.tensor.indexing import Picked, indexed_sum
 from nnet.tensor.operations import Array
-from nnet.tensor.windows import Block, Spliced
 
 _MOST_VIEWS = 8
-_LARGEST_SELECTION_MATRIX = 2**20
 
 
 def permute(value: Tensor, columns: Array) -> Tensor:
@@ -35,14 +34,10 @@ def _views(value: Tensor, grid: Array, transposed: bool) -> list[Tensor]:
 
 def sum_columns(value: Tensor, columns: Array) -> Tensor:
     """Column i of the result is the sum of the distinct columns `columns[i]`, where -1 stands for none."""
-    outputs, inputs = len(columns), value.shape[-1]
-    if outputs * inputs <= _LARGEST_SELECTION_MATRIX:
-        # A small product is quicker than two transposes, and keeps the frames apart, as a recurrence needs.
-        selection = np.zeros((outputs, inputs + 1), np.float32)
-        selection[np.arange(outputs)[:, None], columns] = 1
-        return Spliced([Block.of_rows(value)]).times(value.constant(selection[:, :-1]))
-    gathered = value.transpose(2, 0, 1).rows(columns.ravel()).reshape(*columns.shape, -1)
-    return gathered.sum(1).reshape(outputs, *value.shape[:2]).transpose(1, 2, 0)
+    terms = np.nonzero(columns >= 0)
+    picks, targets = (value.constant(table.reshape(1, 1, -1, 1)) for table in (columns[terms], terms[0]))
+    total = indexed_sum([Picked(value.reshape(*value.shape, 1), picks)], targets, len(columns))
+    return total.reshape(*total.shape[:3])
 
 
 def times_blocks(value: Tensor, weights: Tensor) -> Tensor:
