@@ -1,7 +1,7 @@
 """Convolutions over time and height, alone and in residual blocks. A column is height * filters + filter."""
 
 from nnet.components.config_line import parse_boolean, parse_integer
-from nnet.components.fields import POSITIVE, PROPORTION
+from nnet.components.fields import POSITIVE
 from nnet.errors import NnetError
 from nnet.model.xconfig.layer import Layer, divide_input
 from nnet.model.xconfig.options import Settings, boolean, choice, forwarded, integer, offsets, optional_size, real, size
@@ -64,7 +64,7 @@ class ConvolutionLayer(
     learning_rate_factor = forwarded()
     target_rms = real(1.0, POSITIVE)
     self_repair_lower_threshold = real(0.05)
-    dropout_proportion = real(0.5, PROPORTION)
+    dropout_proportion = real(0.5)
 
     def build(self, x: Signal) -> Signal:
         height = self.height_in

@@ -35,7 +35,7 @@ class SteppedLayer(DenseLayer):
 
     dim = optional_size()
     target_rms = real(1.0, POSITIVE)
-    dropout_proportion = real(0.5, PROPORTION)
+    dropout_proportion = real(0.5)
     learning_rate_factor = forwarded(allowed=NON_NEGATIVE)
     l2_regularize = forwarded()
     ng_affine_options = settings()
@@ -71,8 +71,8 @@ class BasicLayer(
         training = self.pick("max-change learning-rate-factor")
         if self.bottleneck_dim:
             check_below("bottleneck-dim", self.bottleneck_dim, "dim", dim)
-            groups = {"orthonormal-constraint": 1.0}, self.ng_linear_options, training
-            x = self.project("linear", "LinearComponent", x, self.bottleneck_dim, *groups)
+            linear = {"orthonormal-constraint": 1.0}, self.ng_linear_options, training
+            x = self.project("linear", "LinearComponent", x, self.bottleneck_dim, *linear)
         groups = self.ng_affine_options, training, self.pick("bias-stddev l2-regularize")
         # The logarithm takes one of the layer's columns.
         return self.run_steps(self.project("affine", AFFINE, x, dim - self.add_log_stddev, *groups))

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 class Config(NamedTuple):
     lines: list[str]
     files: dict[str, bytes]  # the matrices that were computed for the lines, by path
+    matrices: list[str]  # the paths of all that the lines read
 
 
 def read_xconfig(rxfilename: str, variant: str = "final", existing: Network | None = None) -> Config:
@@ -52,10 +53,12 @@ def expand_xconfig(lines: Iterable[str], variant: str = "final", existing: Netwo
             raise NnetError("there is no init variant: it needs a fixed-affine-layer with write-init-config=true")
         with located("the init variant"):
             stack.check("init")
-    config = Config([], {})
+    config = Config([], {}, [])
     for name, layer in stack.layers.items():
         if own := layer.lines(variant):
             config.lines.extend(line.text for line in own)
+            plans = (line.definition for line in own if isinstance(line.definition, ComponentPlan))
+            config.matrices.extend(str(plan.settings["matrix"]) for plan in plans if "matrix" in plan.settings)
             for path, content in layer.files.items():
                 if config.files.setdefault(path, content) != content:
                     raise NnetError(f"{stack.places[name]}: an earlier layer writes a different matrix to {path}")
@@ -71,11 +74,17 @@ def write_config(config: Config, wxfilename: str) -> None:
             (outputs.enter_context(open_output(wxfilename)), "".join(f"{line}\n" for line in config.lines).encode())
         ]
         for path, content in config.files.items():
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            if os.path.realpath(path) == os.path.realpath(wxfilename):
+                raise NnetError(f"{path} cannot hold both the config and a layer's matrix")
+            with suppress(OSError):  # opening the file gives the better message
+                os.makedirs(os.path.dirname(path), exist_ok=True)
             contents.append((outputs.enter_context(open_output(path)), content))
         for stream, content in reversed(contents):
             stream.write(content)
             stream.flush()
+    for path in config.matrices:
+        if not os.path.exists(path):
+            logger.info("nnet-init will need %s, which does not exist yet; --variant=ref needs no such file", path)
 
 
 class _Stack:
@@ -90,6 +99,12 @@ class _Stack:
         self._existing_names = [name for name in existing.nodes if name not in existing.output_names]
 
     def add(self, place: str, line: ConfigLine) -> None:
+        if not line.keyword:
+            raise NnetError(f"{place}: a line must start with a layer type; a layer cannot span lines")
+        if line.keyword == "component" or line.keyword.endswith("-node"):
+            raise NnetError(
+                f"{place}: '{line.keyword}' starts a line of a config, which nnet-init reads, not an xconfig"
+            )
         if line.keyword not in LAYER_TYPES:
             raise NnetError(
                 f"{place}: unknown layer type {quoted(line.keyword)}{suggestion(line.keyword, LAYER_TYPES)}"

@@ -74,7 +74,11 @@ class Layer:
         present = [label for label in self.options if line.has(label)]
         line.has("name")
         self.input_text = line.get("input", str, "[-1]") if self.takes_input else ""
-        line.finish()
+        try:
+            line.finish()
+        except NnetError as error:
+            known = ["name", *["input"] * self.takes_input, *sorted(self.options)]
+            raise NnetError(f"{error}; it takes {', '.join(known)}") from None
         self.name = line.require("name", parse_name)
         self.given: dict[str, Any] = {}
         for label, option in self.options.items():
