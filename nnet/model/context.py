@@ -79,13 +79,13 @@ def _tap_offsets(reader: NodeReader) -> Keys:
 
 
 def _always_reads_alike(reader: NodeReader) -> bool:
-    """Whether a node needs all of its taps, and they are at the same offsets for every t."""
+    """Whether a node exists at every t, and reads the same time offsets wherever it does."""
     if reader.has_plain_taps:
         return reader.needs_every_tap
     offsets = _tap_offsets(reader)
-    if offsets.shape[1] != 1 or offsets[0] != offsets[1]:
+    if offsets.min() < offsets.max():
         return False
-    return bool(reader.component.can_compute(np.arange(2), np.ones((2, 1), bool)).all())
+    return bool(reader.component.can_compute(np.arange(2), np.ones(offsets.shape, bool)).all())
 
 
 def depends_on_chunking(network: Network, output: str) -> bool:

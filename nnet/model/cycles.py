@@ -111,11 +111,15 @@ def candidate_frames(members: Iterable[NodeReader], wanted: Keys, supplied: Keys
     t, x, n = unpack(np.concatenate([wanted, supplied]))
     lanes = union([pack(0, x[: len(wanted)], n[: len(wanted)])])
     if moves_x:
-        every_x = np.arange(x.min() - margin.x, x.max() + margin.x + 1)
-        lanes = pack(0, every_x[:, None], union([n[: len(wanted)]])).ravel()
-    blocks = union([t // step])
-    every_t = union([blocks - 1, blocks, blocks + 1])[:, None] * step + np.arange(step)
-    return np.ravel(pack(every_t.reshape(-1, 1)) + lanes)
+        lanes = pack(0, _around(x, margin.x), union([n[: len(wanted)]])).ravel()
+    return np.ravel(pack(_around(t, step)) + lanes)
+
+
+def _around(values: Keys, distance: int) -> Keys:
+    """A sorted column of integers that has all those within `distance` of a value, and none beyond twice that."""
+    blocks = union([values // distance])
+    near: Keys = union([blocks - 1, blocks, blocks + 1])[:, None] * distance + np.arange(distance)
+    return near.reshape(-1, 1)
 
 
 def reached_frames(members: Mapping[str, NodeReader], wanted: Frames, candidates: Frames, absent: Frames) -> Frames:

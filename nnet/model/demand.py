@@ -28,7 +28,7 @@ from nnet.model.frame_keys import NO_FRAMES, Keys, check_times, contains, descri
 from nnet.model.network import Network
 from nnet.model.reads import Demand, Frames, NodeReader
 
-_MARGINS = (Margin(16, 2), Margin(128, 8), Margin(2048, 16))
+_MARGINS = (Margin(16, 2), Margin(128, 4), Margin(2048, 8))
 
 
 class Solution(NamedTuple):
