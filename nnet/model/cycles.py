@@ -112,7 +112,8 @@ def candidate_frames(members: Iterable[NodeReader], wanted: Keys, supplied: Keys
     lanes = union([pack(0, x[: len(wanted)], n[: len(wanted)])])
     if moves_x:
         lanes = pack(0, _around(x, margin.x), union([n[: len(wanted)]])).ravel()
-    return np.ravel(pack(_around(t, step)) + lanes)
+    frames: Keys = pack(_around(t, step)) + lanes
+    return frames.ravel()
 
 
 def _around(values: Keys, distance: int) -> Keys:
