@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -130,8 +131,9 @@ def reached_frames(members: Mapping[str, NodeReader], wanted: Frames, candidates
     """
     owners = {name: reader.sources[0] if reader.is_dim_range else name for name, reader in members.items()}
     existing = {name: candidates[name][~contains(absent[name], candidates[name])] for name in owners.values()}
-    *starts, beyond = np.cumsum([0, *map(len, existing.values())]).tolist()
-    first_numbers, nothing = dict(zip(existing, starts, strict=True)), beyond + 1
+    *starts, beyond = accumulate(map(len, existing.values()), initial=0)  # `beyond` stands for any frame outside
+    first_numbers = dict(zip(existing, starts, strict=True))
+    nothing = beyond + 1
 
     def numbers(name: str, keys: Keys) -> Keys:
         rows = lookup(existing[owners[name]], keys)
