@@ -37,7 +37,7 @@ FREE = {
     "cepstral-lifter": (0, 30.5),
     "context": ("default", "left-only", "shift-left", "none"),
     "bypass-source": ("noop", "input", "relu", "batchnorm"),
-    "time-period": (2, 4),
+    "time-period": (2, 3),
 }
 # With {0} and {1} for earlier layers, and the multiple of WIDTH that each gives.
 INPUTS = {
@@ -47,7 +47,7 @@ INPUTS = {
     "Append(-1,0,2)": 3,
     "Append({0}@0, {1} @ 1, ReplaceIndex(ivector, t, 0))": 3,
     "Offset(Append({0}, -3), 1)": 2,
-    "Sum({0}, Scale(0.5, ivector), 1)": 1,
+    "Sum({0}, Scale(0.5, ReplaceIndex(ivector, t, 0)), 1)": 1,
     "Append(Round({0}, 2), IfDefined(Offset({1}, -4, 0)))": 2,
     "Failover({0}@-5, {1})": 1,
     "Switch({0}, {1}@1)": 1,
@@ -92,7 +92,7 @@ def coupled_options(kind, dim, number, pick):
     bypass = pick(None, 0, 0.75, -0.5)
     transform = {"dim": pick(None, 14), "affine-transform-file": f"transform{number}.mat"}
     narrow = {"num-bottleneck-filters": pick(None, 2)}
-    heights = pick({"height": 6}, {"height-in": 6, "height-out": pick(3, 6)})
+    heights = pick({"height": 6}, {"height-in": 6, "height-out": pick(6, 3), "time-period": pick(2, 4)})
     return {
         "output": {"dim": pick(None, dim)},
         "output-layer": {"dim": pick(None, 9), "bottleneck-dim": pick(None, 4)},
@@ -155,5 +155,7 @@ def random_xconfig(seed):
 
 
 def suits(kind, parts, form):
-    """A bypass adds the input to a node, and may scale it, which not every descriptor allows."""
-    return kind not in ("tdnnf-layer", "res-block", "res2-block") or (parts == 1 and "(" not in form)
+    """Not every descriptor can be added to a node and scaled, as in a bypass, or be delayed."""
+    if kind in ("tdnnf-layer", "res-block", "res2-block"):
+        return parts == 1 and "(" not in form
+    return kind != "output" or "Const" not in form
