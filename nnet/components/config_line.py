@@ -87,9 +87,10 @@ class ConfigLine:
             option = _OPTION.match(text, position)
             if not option:
                 raise NnetError(f"expected name=value, with any quote closed, at {quoted(text[position:])}")
-            if option[1] in self._values:
+            # Kaldi's xconfig script writes max-change twice in the layers that have a bottleneck. The first counts.
+            if option[1] in self._values and (option[1], self._values.get("type")) != ("max-change", "LinearComponent"):
                 raise NnetError(f"option '{option[1]}' is given twice")
-            self._values[option[1]] = option[2] or option[3] or (option[4] or "").strip()
+            self._values.setdefault(option[1], option[2] or option[3] or (option[4] or "").strip())
             position = option.end()
 
     def has(self, name: str) -> bool:

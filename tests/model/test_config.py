@@ -145,3 +145,12 @@ def test_random_networks_cover_every_type_and_form():
 def test_random_networks_leave_out_what_is_switched_off():
     text = "".join(random_network(seed, smooth=True, deterministic=True).config for seed in range(60))
     assert [word for word in ("Rectified", "Dropout", "self-repair-scale", "orthonormal") if word in text] == []
+
+
+def test_the_repeated_max_change_that_kaldis_script_writes():
+    config = """
+        input-node name=input dim=2
+        component name=a type=LinearComponent input-dim=2 output-dim=2 max-change=0.75 max-change=1.5
+        component-node name=a component=a input=input
+        output-node name=output input=a"""
+    assert build_network(config.splitlines(), 0).components["a"].max_change == 0.75
