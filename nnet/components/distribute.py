@@ -29,21 +29,22 @@ class DistributeComponent(Component):
         return self.block_dim
 
     def input_indexes(self, t: Array, x: Array) -> tuple[Array, Array]:
-        """Tap 0 is the frame to read. A scope does not show x, so each further tap spells one bit of the block."""
+        """A scope does not show x, so the taps spell the block: two read the frame, then one stands for each bit."""
         source, block = np.divmod(x, self.dim // self.block_dim)
-        return t, source + _ELSEWHERE * (2 * block >> self._bits() & 1)
-
-    def _bits(self) -> Array:
-        return np.arange((self.dim // self.block_dim - 1).bit_length() + 1)
+        bits = np.arange(2 + (self.dim // self.block_dim - 1).bit_length())
+        return t, source + _ELSEWHERE * (4 * block >> bits & 1)
 
     def can_compute(self, t: Array, present: Array) -> Array:
         return present[:, 0]
 
     def forward(self, scope: Scope) -> Tensor:
         x, rows = scope.input(), scope.taps()
-        blocks = ((rows != rows[:, :1]) << self._bits()).sum(axis=1) // 2
+        # In a recurrence, each tap that exists has a row of its own.
+        is_elsewhere = np.where(rows[:, :1] == rows[:, 1:2], rows != rows[:, :1], rows < 0)[:, 2:]
+        blocks = is_elsewhere @ (1 << np.arange(is_elsewhere.shape[1]))
+        wanted = np.where(rows[:, 0] < 0, -1, rows[:, 0] * (self.dim // self.block_dim) + blocks)
         by_block = x.reshape(*x.shape[:2], -1, self.block_dim).transpose(0, 2, 1, 3)
-        return by_block.reshape(-1, x.shape[1], self.block_dim).rows(rows[:, 0] * by_block.shape[1] + blocks)
+        return by_block.reshape(-1, x.shape[1], self.block_dim).rows(wanted)
 
     def initialize(self, line: ConfigLine, random: np.random.Generator) -> None:
         for option in ("input-dim", "output-dim"):

@@ -225,7 +225,7 @@ class _Pool:
     def sums(self, backend: Backend, chunks: Sequence[Array]) -> Array:
         """[chunks, statistics]. Row r of the stream is computed from its frames from r × step on."""
         step, width = self._wanted.step, len(self._context)
-        totals = np.zeros((len(chunks), self._state.network.dim("output")))
+        totals = np.zeros((len(chunks), self._state.network.dim("output")), backend.dtype)
         if not chunks:
             return totals
         pieces, owned = [], []
@@ -246,20 +246,29 @@ class _Pool:
             backend.write(variables["slots"], np.pad(slots, (0, size - len(slots)), constant_values=-1))
             tile = frames.take(start * step + np.arange((size - 1) * step + width), 0, mode="clip")
             backend.write(variables["input"], tile)
+            backend.write(variables["carried"], totals[first])
             backend.run(program)
             last = int(ends.searchsorted(start + len(slots))) + 1
-            totals[first:last] += backend.read(output)[0, 0, : last - first]
+            totals[first:last] = backend.read(output)[0, 0, : last - first]
             start += len(slots)
         return totals
 
     def _compile_anew(self, size: int, dtype: np.dtype[np.generic]) -> Compiled:
-        """`slots` says to which of the result's rows each of the `size` rows is added. A negative one drops it."""
+        """`slots` says to which of the result's rows each of the `size` rows is added. A negative one drops it.
+
+        The first row goes on from the `carried` sums of earlier tiles. A chunk's frames are then added one by one,
+        as in Kaldi, wherever the tiles cut it. The deviation of a nearly constant column is mostly that rounding.
+        """
         graph, t = Graph(dtype), np.arange(size) * self._wanted.step
         inputs = {"input": pack(np.arange(self._context.start, t[-1] + self._context.stop))}
         trace = Trace(graph, self._state, Request(inputs, {"output": pack(t)}), TEST_MODE)
-        slots, statistics = Buffer("slots", (1, 1, size, 1)), trace.outputs["output"].reshape(1, 1, size, -1)
-        output = indexed_sum([Picked(statistics)], Tensor.read(graph, slots), _CHUNKS_PER_RUN).export("sums")
-        return Compiled(lower(graph), trace.inputs | {"slots": slots}, output)
+        statistics = trace.outputs["output"]
+        slots, carried = Buffer("slots", (1, 1, size, 1)), Buffer("carried", statistics.shape[-1:])
+        is_first = statistics.constant(t.reshape(-1, 1, 1) == 0)
+        statistics = is_first.choose(statistics + Tensor.read(graph, carried), statistics)
+        sums = indexed_sum([Picked(statistics.reshape(1, 1, size, -1))], Tensor.read(graph, slots), _CHUNKS_PER_RUN)
+        output = sums.export("sums")
+        return Compiled(lower(graph), trace.inputs | {"slots": slots, "carried": carried}, output)
 
 
 def _progression(frames: Keys) -> range:

@@ -1,10 +1,10 @@
-"""What LSTM and GRU cells and gradient limits do in training, beside Kaldi. Each runs outside a recurrence here."""
+"""What LSTM and GRU cells and gradient limits do in training, beside Kaldi."""
 
 import numpy as np
 import pytest
 
 from nnet.model.files import read_model
-from tests.random_data import network_of, random_example
+from tests.random_data import network_of, random_example, succeed
 from tests.training.test_against_kaldi import train_both
 
 
@@ -100,6 +100,31 @@ def test_clipping(kaldi, tmp_path, options):
     assert_same(*trained_by_both(kaldi, tmp_path, network, 2), "count num_clipped num_backpropped")
 
 
+@pytest.mark.parametrize("delay", [-1, -3, 2])
+def test_statistics_in_a_recurrence(kaldi, tmp_path, delay):
+    """The peepholes barely move, since Kaldi applies natural gradient to them in each step."""
+    network = network_of(f"""
+        input-node name=input dim=5
+        component name=gates type=AffineComponent input-dim=9 output-dim=16
+        component name=lstm type=LstmNonlinearityComponent cell-dim=4 self-repair-scale=0.05 learning-rate=1e-9
+        component name=limit type=BackpropTruncationComponent dim=8 clipping-threshold=1 zeroing-threshold=0.7 \
+            zeroing-interval=5 recurrence-interval={abs(delay)}
+        component name=norm type=BatchNormComponent dim=4 block-dim=2 epsilon=0.1
+        component-node name=gates component=gates input=Append(input, IfDefined(Offset(norm, {delay})))
+        component-node name=lstm component=lstm input=Append(gates, IfDefined(Offset(c, {delay})))
+        component-node name=limit component=limit input=lstm
+        dim-range-node name=c input-node=limit dim-offset=0 dim=4
+        dim-range-node name=m input-node=limit dim-offset=4 dim=4
+        component-node name=norm component=norm input=m
+        output-node name=output input=lstm objective=quadratic""")
+    example = random_example(network, np.random.default_rng(0), frames=range(12), context=(6, 6))
+    assert train_both(kaldi, tmp_path, network, [example], "--max-param-change=0") < 1e-3
+    ours, theirs = (read_model(str(tmp_path / name)).network.components for name in ("ours.raw", "kaldi.raw"))
+    assert_same(ours["lstm"], theirs["lstm"], "count value_avg deriv_avg self_repair_prob")
+    assert_same(ours["limit"], theirs["limit"], "count num_clipped num_zeroed num_zeroing_boundaries")
+    assert_same(ours["norm"], theirs["norm"], "count stats_mean stats_var")
+
+
 def test_self_repair_of_clipping(kaldi, tmp_path):
     """Each program repairs half of its steps. Where both draw alike, they agree."""
     network = around("ClipGradientComponent dim=6 clipping-threshold=2 norm-based-clipping=true self-repair-target=0.3")
@@ -112,3 +137,24 @@ def test_self_repair_of_clipping(kaldi, tmp_path):
         if ours and theirs:
             return
     pytest.fail("self-repair was never drawn by both")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "<BackpropTruncationComponent> <Dim> 2 <ClippingThreshold> 30 <ZeroingThreshold> 15 <ZeroingInterval> 20"
+        " <RecurrenceInterval> 3 <NumElementsClipped> 1 <NumElementsZeroed> 2 <NumElementsProcessed> 9"
+        " <NumZeroingBoundaries> 4 </BackpropTruncationComponent>",
+        "<ClipGradientComponent> <Dim> 2 <ClippingThreshold> 30 <NormBasedClipping> T <NumElementsClipped> 3"
+        " <NumElementsProcessed> 7 </ClipGradientComponent>",
+        "<DropoutMaskComponent> <OutputDim> 2 <DropoutProportion> 0.1 </DropoutMaskComponent>",
+    ],
+    ids=lambda text: text.split()[0],
+)
+def test_older_files(kaldi, tmp_path, text):
+    (tmp_path / "old").write_text(
+        "<Nnet3> \ninput-node name=input dim=2\ncomponent-node name=tested component=tested input=input\n"
+        f"output-node name=output input=tested\n\n<NumComponents> 1 <ComponentName> tested {text} </Nnet3> "
+    )
+    succeed("copy", "--scale=0.5", tmp_path / "old", tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == kaldi("nnet3-copy", "--scale=0.5", tmp_path / "old", "-").stdout
