@@ -55,12 +55,14 @@ def command(
     from nnet.model.files import read_model
 
     started = time.perf_counter()
+    if online_ivectors and not options["online_ivector_period"]:
+        raise NnetError("--online-ivectors needs --online-ivector-period")
     model = read_model(model_in)
     with located(model_in):
         if use_priors and model.transition_model is None:
             raise NnetError("--use-priors=true needs a .mdl, but this is a raw model")
         forward = ForwardPass(model.network, InferenceOptions(**options), model.priors if use_priors else None)
-    reader = UtteranceReader(forward, features, ivectors, utt2spk, online_ivectors)
+    reader = UtteranceReader(forward.network, features, ivectors, utt2spk, online_ivectors)
     # Whoever asks for each output to be flushed may be waiting for it before sending more input.
     results = compute_utterances(
         forward, select_backend(use_gpu, num_threads), reader, not parse_wspecifier(output).flush

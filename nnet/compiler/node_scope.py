@@ -135,6 +135,9 @@ class NodeScope:
         t, _, n = unpack(self._plan.frames[:, None])
         return t, n if n.any() else np.arange(self._trace.sequences)[None]
 
+    def x_indexes(self) -> Array:
+        return unpack(self._plan.frames)[1]
+
     def warn(self, message: str) -> None:
         text = f"Component {self._name} {message}"
         if text not in self._trace.state.warnings:

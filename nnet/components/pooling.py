@@ -92,7 +92,9 @@ class StatisticsPoolingComponent(StatisticsComponent):
 
     def forward(self, scope: Scope) -> Tensor:
         x, rows = scope.input(), scope.taps()
+        # The rows that only fill up a step of a recurrence count nothing, and must stay finite.
         count = sum_rows(x.detach().slice(-1, range(1)), rows)
+        count = count.equals(0).choose(1, count)
         size = (self.dim - 1) // (1 + self.output_stddevs)
         moments = [
             sum_rows(x.slice(-1, range(start, start + size)), rows) * (1 / count) for start in range(1, self.dim, size)

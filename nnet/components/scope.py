@@ -70,5 +70,8 @@ class Scope(Protocol):
     def frame_indexes(self) -> tuple[Array, Array]:
         """t as [frames, 1], and n as [frames or 1, sequences]."""
 
+    def x_indexes(self) -> Array:
+        """x as [frames]."""
+
     def warn(self, message: str) -> None:
         """Said once for the component."""

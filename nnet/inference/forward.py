@@ -67,6 +67,9 @@ class ForwardPass:
     """Compiles a program for each shape of chunk and number of chunks. All of them share the parameters."""
 
     def __init__(self, network: Network, options: InferenceOptions, priors: Array | None = None) -> None:
+        # As in Kaldi, a node that no output needs has no say in the modulus, and so in the size of chunks.
+        kept = network.ancestors(network.output_names + network.input_names)
+        network = Network({name: network.nodes[name] for name in kept}, network.components)
         self.network, self.options = network, options
         kaldis_context = simple_context(network)  # which also refuses a network that is not of this kind
         self.depends_on_chunking = depends_on_chunking(network, "output")

@@ -7,9 +7,10 @@ from contextlib import ExitStack
 import numpy as np
 
 from nnet.errors import NnetError, located
-from nnet.inference.forward import ForwardPass, Utterance
+from nnet.inference.forward import Utterance
 from nnet.io.codecs import MATRIX, TOKEN, VECTOR
 from nnet.io.tables import RandomAccessTable, read_table
+from nnet.model.network import Network
 from nnet.tensor.operations import Array
 
 _log = logging.getLogger(__name__)
@@ -19,15 +20,13 @@ class UtteranceReader:
     """As in Kaldi, an utterance that is empty or has no i-vector gets a warning and counts as failed."""
 
     def __init__(
-        self, forward: ForwardPass, features: str, ivectors: str = "", utt2spk: str = "", online_ivectors: str = ""
+        self, network: Network, features: str, ivectors: str = "", utt2spk: str = "", online_ivectors: str = ""
     ) -> None:
-        self._network, self._features = forward.network, features
+        self._network, self._features = network, features
         self._ivectors, self._utt2spk, self._online_ivectors = ivectors, utt2spk, online_ivectors
         self._has_ivectors = "ivector" in self._network.input_names
         if ivectors and online_ivectors:
             raise NnetError("give either --ivectors or --online-ivectors")
-        if online_ivectors and not forward.options.online_ivector_period:
-            raise NnetError("--online-ivectors needs --online-ivector-period")
         if self._has_ivectors and not (ivectors or online_ivectors):
             raise NnetError("the model needs i-vectors: give --ivectors or --online-ivectors")
         if not self._has_ivectors and (ivectors or online_ivectors):

@@ -21,7 +21,7 @@ from nnet.compiler.tracing import Request, Trace
 from nnet.components.pooling import StatisticsExtractionComponent, StatisticsPoolingComponent
 from nnet.components.scope import TEST_MODE
 from nnet.errors import NnetError, located
-from nnet.inference.forward import Compiled, ForwardPass, InferenceOptions, Utterance
+from nnet.inference.forward import Compiled, Utterance
 from nnet.inference.reading import UtteranceReader
 from nnet.model.context import depends_on_chunking
 from nnet.model.demand import NodeGraph
@@ -79,8 +79,7 @@ class XvectorExtractor:
 
     def reader(self, features: str) -> UtteranceReader:
         """Reads a table, and checks it against the network's `input`."""
-        identity = _with_nodes(self._network, _output_at("input"))
-        return UtteranceReader(ForwardPass(identity, InferenceOptions()), features)
+        return UtteranceReader(_with_nodes(self._network, _output_at("input")), features)
 
     def compute(
         self, backend: Backend, utterances: Iterable[Utterance], read_ahead: bool = True

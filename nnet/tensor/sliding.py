@@ -16,6 +16,11 @@ def sum_rows(source: Tensor, rows: Array) -> Tensor:
 
     Nothing is subtracted, so a quiet stretch after a loud one keeps its precision.
     """
+    if rows.size == source.shape[0] and ((rows < 0) | (rows == np.arange(rows.size).reshape(rows.shape))).all():
+        # Each output has rows of its own. This form keeps the outputs apart, as a recurrence needs.
+        blocks, absent = source.reshape(*rows.shape, *source.shape[1:]), (rows < 0).reshape(*rows.shape, 1, 1)
+        blocks = blocks.constant(absent).choose(0, blocks) if absent.any() else blocks
+        return blocks.sum(1).reshape(len(rows), *source.shape[1:])
     used = np.flatnonzero((rows >= 0).any(axis=0))
     rows = rows[:, used[0] : used[-1] + 1]
     outputs, taps = rows.shape
@@ -31,7 +36,7 @@ def sum_rows(source: Tensor, rows: Array) -> Tensor:
     if outputs == 1:
         return covered.slice(0, range(0, covered.shape[0], window.dilation)).sum(0)
     if (window.step, window.dilation) == (taps, 1):
-        return covered.reshape(outputs, taps, *source.shape[1:]).sum(1).reshape(outputs, *source.shape[1:])
+        return sum_rows(covered, np.arange(rows.size).reshape(rows.shape))
     return _sum_by_doubling(covered, window)
 
 

@@ -20,7 +20,7 @@ def compare(kaldi, folder, model, features, *flags):
     assert list(ours) == list(theirs)
     assert len(ours) == len(features)
     for key, matrix in ours.items():
-        assert relative_error(matrix, theirs[key]) < 1e-4, key
+        assert np.array_equal(matrix, theirs[key]) or relative_error(matrix, theirs[key]) < 1e-4, key
 
 
 def case(folder, seed, lengths=LENGTHS, **switches):
