@@ -1,11 +1,9 @@
 """The options that all programs which run a network share."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
 
+from nnet.cli.groups import F, group
 from nnet.cli.program import no_effect, option
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _OPTIMIZATIONS = """allocate-from-other allow-left-merge allow-right-merge backprop-in-place consolidate-model-update
 convert-addition extend-matrices initialize-undefined memory-compression-level move-sizing-commands optimize
@@ -22,7 +20,7 @@ _DERIVATIVE_TIMES = {
 
 def computing_options(trains: bool = False) -> Callable[[F], F]:
     """Passes `use_gpu` and `num_threads`. A program that trains also gets the limits on derivative times."""
-    decorators: list[Callable[[F], F]] = [
+    return group(
         option("use-gpu", "optional", "Whether to use a GPU.", choices=("yes", "no", "optional", "wait")),
         option(
             "num-threads",
@@ -36,11 +34,4 @@ def computing_options(trains: bool = False) -> Callable[[F], F]:
             option(f"optimization.{name}", *meaning) if trains else no_effect(f"optimization.{name}")
             for name, meaning in _DERIVATIVE_TIMES.items()
         ),
-    ]
-
-    def declare(function: F) -> F:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return declare
+    )

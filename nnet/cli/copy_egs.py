@@ -2,37 +2,56 @@
 
 import re
 from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
+from nnet.cli.groups import group
 from nnet.cli.program import argument, option, program, progress
 from nnet.errors import NnetError
 
+if TYPE_CHECKING:
+    from nnet.data.examples import Example
+    from nnet.io.codecs import Codec
+
+copying_parameters = group(
+    option("random", False, "Send each example to a random output, instead of to each in turn."),
+    option("keep-proportion", 1.0, "Copies of each example, on average.", minimum=0, maximum=1e6),
+    option("srand", 0, "Seed for every random choice."),
+    option("left-context", -1, "Keep only this much left context; -1 keeps all.", minimum=-1),
+    option("right-context", -1, "Keep only this much right context; -1 keeps all.", minimum=-1),
+    option("weights", "", "Table of a factor for each example's output."),
+    option("outputs", "", "Table of a new name for each example's output."),
+    argument("egs-rspecifier"),
+    argument("egs-wspecifier", many=True),
+)
+
 
 @program("nnet-copy-egs ark:train.egs ark,t:-", "nnet-copy-egs --random ark:train.egs ark:1.egs ark:2.egs")
-@option("random", False, "Send each example to a random output, instead of to each in turn.")
-@option("keep-proportion", 1.0, "Copies of each example, on average.", minimum=0, maximum=1e6)
-@option("srand", 0, "Seed for --random, --keep-proportion and --frame=random.")
 @option("frame", "", "Keep only the labelled frame with this t, or a 'random' one.")
-@option("left-context", -1, "Keep only this much left context; -1 keeps all.", minimum=-1)
-@option("right-context", -1, "Keep only this much right context; -1 keeps all.", minimum=-1)
 @option("frame-shift", 0, "Add this to every t but the i-vector's, after selecting frames.")
-@option("weights", "", "Table of a factor for each example's output.")
-@option("outputs", "", "Table of a new name for each example's output.")
-@argument("egs-rspecifier")
-@argument("egs-wspecifier", many=True)
-def command(
+@copying_parameters
+def command(**given: Any) -> None:
+    """Copy examples to one or more tables, converting, subsampling or trimming them on the way."""
+    from nnet.data.examples import EXAMPLE
+
+    copy_examples(EXAMPLE, **given)
+
+
+def copy_examples(
+    codec: "Codec[Example]",
     egs_rspecifier: str,
     egs_wspecifier: tuple[str, ...],
     random: bool,
     keep_proportion: float,
     srand: int,
-    frame: str,
     left_context: int,
     right_context: int,
-    frame_shift: int,
     weights: str,
     outputs: str,
+    frame: str = "",
+    frame_shift: int = 0,
+    early_shift: int = 0,
 ) -> None:
-    """Copy examples to one or more tables, converting, subsampling or trimming them on the way."""
+    """`early_shift` comes before trimming, and `frame_shift` after."""
     from nnet.data.copying import Copier
     from nnet.data.editing import Relabeller, Trimmer
     from nnet.data.records import record_codec
@@ -45,7 +64,7 @@ def command(
     trims = frame or left is not None or right is not None
     trimmer = Trimmer(_parse_frame(frame), left, right, generator) if trims else None
     with ExitStack() as stack:
-        writers = [stack.enter_context(TableWriter(wspecifier, record_codec())) for wspecifier in egs_wspecifier]
+        writers = [stack.enter_context(TableWriter(wspecifier, record_codec(codec))) for wspecifier in egs_wspecifier]
         copier = Copier(
             generator,
             Relabeller(frame_shift),
@@ -55,7 +74,8 @@ def command(
             weights=stack.enter_context(RandomAccessTable(weights, REAL)) if weights else None,
             output_names=stack.enter_context(RandomAccessTable(outputs, TOKEN)) if outputs else None,
         )
-        copier.copy(progress(read_table(egs_rspecifier, record_codec()), "examples"), writers)
+        entries = progress(read_table(egs_rspecifier, record_codec(codec)), "examples")
+        copier.copy(Relabeller(early_shift).shifted(entries) if early_shift else entries, writers)
 
 
 def _parse_frame(frame: str) -> int | str | None:

@@ -44,6 +44,14 @@ PROGRAMS = {
     "subset-egs": "Take a random subset of examples.",
     "shuffle-egs": "Put examples in a random order.",
     "merge-egs": "Merge examples into minibatches.",
+    "chain-train": "Train a model with the chain (lattice-free MMI) objective.",
+    "chain-compute-prob": "Measure a model's chain objective on examples.",
+    "chain-combine": "The same as combine, for chain examples.",
+    "chain-acc-lda-stats": "The same as acc-lda-stats, for chain examples.",
+    "chain-copy-egs": "Copy, split, shift or trim chain examples.",
+    "chain-subset-egs": "Take a random subset of chain examples.",
+    "chain-shuffle-egs": "Put chain examples in a random order.",
+    "chain-merge-egs": "Merge chain examples into minibatches.",
 }
 
 

@@ -3,16 +3,17 @@
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nnet.data.chain import ChainSupervision
 from nnet.data.examples import Example, ExampleIo
 from nnet.data.records import Field, Layout, Record, pack, payload_of, unpack
 from nnet.data.sparse import SparseMatrix, encode_blocks
-from nnet.errors import NnetError
+from nnet.errors import NnetError, located
 
 logger = logging.getLogger(__name__)
 
@@ -93,6 +94,12 @@ class Relabeller:
         self._frame_shift = frame_shift
         self._layouts: dict[tuple[Layout, str | None], Layout] = {}
 
+    def shifted(self, entries: Iterable[tuple[str, Record]]) -> Iterator[tuple[str, Record]]:
+        for key, record in entries:
+            with located(f"key '{key}'"):
+                moved = self.apply(record, None)
+            yield key, moved
+
     def apply(self, record: Record, output_name: str | None) -> Record:
         if not self._frame_shift and output_name is None:
             return record
@@ -109,11 +116,19 @@ class Relabeller:
 
 
 def shift_times(example: Example, shift: int) -> Example:
-    """I-vectors stay where they are, since networks read them at t = 0."""
-    change = np.array([0, shift, 0], np.int32)
-    return Example(
-        [part if part.name == "ivector" else replace(part, indexes=part.indexes + change) for part in example.io]
-    )
+    return Example([replace(part, indexes=part.indexes + _time_change(part, shift)) for part in example.io])
+
+
+def _time_change(part: ExampleIo, shift: int) -> NDArray[np.int32]:
+    """I-vectors stay, since networks read them at t = 0. Chain outputs move by the nearest whole number of frames."""
+    if part.name == "ivector":
+        shift = 0
+    elif shift and isinstance(part.features, ChainSupervision):
+        if part.features.frames == 1:
+            raise NnetError(f"'{part.name}' cannot be shifted: it has one frame, so its frame rate is unknown")
+        step = int(part.indexes[part.features.sequences, 1] - part.indexes[0, 1])
+        shift = (2 * shift + step) // (2 * step) * step
+    return np.array([0, shift, 0], np.int32)
 
 
 def weight_output(record: Record, weight: float) -> Record:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnet.data.chunking import Chunks, Splitter
-from nnet.data.examples import Features
+from nnet.data.examples import AnyMatrix
 from nnet.data.records import Form, Layouts, Record
 from nnet.data.shuffling import seeded
 from nnet.data.sparse import SparseMatrix, encode_blocks
@@ -174,7 +174,7 @@ class Extractor:
             done = stop
 
     def _take(
-        self, name: str, first_time: int, step: int, matrix: Features, rows: NDArray[np.int64]
+        self, name: str, first_time: int, step: int, matrix: AnyMatrix, rows: NDArray[np.int64]
     ) -> tuple[Form, list[bytes]]:
         """A payload for each row of `rows`. Beyond the ends, labels are empty and a matrix repeats its edge."""
         shape = rows.shape[1], matrix.shape[1]

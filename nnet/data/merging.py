@@ -11,9 +11,10 @@ from operator import itemgetter
 import numpy as np
 from numpy.typing import NDArray
 
+from nnet.data.chain import ChainSupervision, decode_supervision, stacked_supervision
 from nnet.data.examples import Example, ExampleIo, SparseMatrix
 from nnet.data.indexes import Indexes
-from nnet.data.records import Field, Layout, Record, all_at_once
+from nnet.data.records import CHAIN, Field, Layout, Record, all_at_once
 from nnet.errors import NnetError
 from nnet.io.compressed import compress as compress_matrix
 
@@ -99,18 +100,22 @@ class Merger:
 
 
 def merge(records: Sequence[Record], compress: bool = False) -> Example:
-    """One example holding all of these, which have the same structure. Its inputs and outputs are sorted by name."""
+    """One example holding all of these, which have the same structure. Its matrices are sorted by name."""
     first = records[0][0]
     io = []
     for place, indexes in enumerate(_merged_indexes(first, len(records))):
         stacked = stacked_features(records, place)
         features = compress_matrix(stacked) if compress and isinstance(stacked, np.ndarray) else stacked
         io.append(ExampleIo(first.fields[place].name, indexes, features))
-    return Example(sorted(io, key=lambda part: part.name))
+    return Example(
+        sorted(io, key=lambda part: (1, "") if isinstance(part.features, ChainSupervision) else (0, part.name))
+    )
 
 
-def stacked_features(records: Sequence[Record], place: int) -> SparseMatrix | NDArray[np.float32]:
+def stacked_features(records: Sequence[Record], place: int) -> SparseMatrix | ChainSupervision | NDArray[np.float32]:
     """The rows of one input or output of examples that have the same structure."""
+    if (field := records[0][0].fields[place]).token == CHAIN:
+        return stacked_supervision(decode_supervision([payloads[place] for _, payloads in records], field.shape[0]))
     # They may still be stored differently. Each run of one layout is decoded at once.
     runs: list[tuple[Field, list[bytes]]] = [
         (layout.fields[place], [payloads[place] for _, payloads in run])
@@ -127,7 +132,11 @@ def _merged_indexes(layout: Layout, count: int) -> list[Indexes]:
     sequences = 1 + max(0, int(layout.fields[0].indexes[:, 0].max()))  # Above 1 for examples merged before.
     shifts = np.zeros((count, 1, 3), np.int32)
     shifts[:, 0, 0] = sequences * np.arange(count)
-    merged = [(field.indexes + shifts).reshape(-1, 3) for field in layout.fields]
-    for indexes in merged:
+    merged = []
+    for field in layout.fields:
+        indexes = (field.indexes + shifts).reshape(-1, 3)
+        if field.token == CHAIN:
+            indexes = indexes[np.argsort(indexes[:, 1], kind="stable")]
         indexes.flags.writeable = False
+        merged.append(indexes)
     return merged

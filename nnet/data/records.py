@@ -14,7 +14,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from nnet.data.examples import END_OF_IO, Example, ExampleIo, Features, read_example, write_example
+from nnet.data.chain import END_OF_SUPERVISION, SIZES, ChainSupervision, decode_supervision, encode_supervision
+from nnet.data.examples import END_OF_IO, EXAMPLE, Example, ExampleIo, Features, write_example
 from nnet.data.indexes import Indexes, time_indexes
 from nnet.data.sparse import SparseMatrix, decode_rows, encode_rows, row_mark
 from nnet.errors import NnetError, located
@@ -27,6 +28,9 @@ T = TypeVar("T")
 _KEY_BYTES = 48  # Reaches past the first name, to its number of rows and its first t.
 _MOST_KEYS = 512
 _MOST_LAYOUTS_A_KEY = 16
+CHAIN = "chain"
+# The payloads that vary in length, and what follows each.
+_TERMINATORS = {"SM": END_OF_IO, CHAIN: END_OF_SUPERVISION}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,10 +39,12 @@ class Field:
 
     name: str
     indexes: Indexes
-    token: str  # FM, CM, CM2, CM3 or SM
+    token: str  # FM, CM, CM2, CM3, SM or CHAIN
     shape: tuple[int, int]
 
     def features(self, payload: bytes) -> Features:
+        if self.token == CHAIN:
+            return decode_supervision([payload], self.shape[0])[0]
         if self.token == "SM":
             return self.sparse([payload])
         return self.dense([payload]) if self.token == "FM" else CompressedMatrix(self.token, self.shape, payload)
@@ -59,22 +65,23 @@ class Field:
 class Layout:
     """An example's binary form with the payloads left out: `leads[0] payload leads[1] payload ... tail`."""
 
-    def __init__(self, fields: list[Field], leads: list[bytes], sizes: list[int], tail: bytes) -> None:
+    def __init__(self, fields: list[Field], leads: list[bytes], payloads: list[bytes], tail: bytes) -> None:
         self.fields = fields
         self.template = b"%b".join(piece.replace(b"%", b"%%") for piece in [*leads, tail])
+        shapes = list(map(_shape_inside, fields, payloads))
         # Equal for examples that can share a minibatch, however their features are stored.
         self.structure = b"".join(
-            ascii((field.name, field.shape)).encode() + field.indexes.tobytes() for field in fields
+            ascii((field.name, field.shape, field.token == CHAIN and inside)).encode() + field.indexes.tobytes()
+            for field, inside in zip(fields, shapes, strict=True)
         )
         self.rows = max(field.shape[0] for field in fields)
         self._tail = tail
         self._steps = [
-            (lead, len(lead), *_shape_inside(field), None if field.token == "SM" else size)
-            for field, lead, size in zip(fields, leads, sizes, strict=True)
+            (lead, len(lead), *inside, len(payload), _TERMINATORS.get(field.token))
+            for field, lead, inside, payload in zip(fields, leads, shapes, payloads, strict=True)
         ]
-        # Sparse rows vary in length, so allow for them to be longer than this example's.
-        spare = sum(size for field, size in zip(fields, sizes, strict=True) if field.token == "SM")
-        self._reach = len(self.template) + sum(sizes) + spare
+        # Allow for the payloads that vary in length to be longer than this example's.
+        self._reach = len(self.template) + sum(size * (2 if end else 1) for *_, size, end in self._steps)
 
     def cut(self, reader: Reader) -> tuple[bytes, ...] | None:
         """Read the next example's payloads if it has this layout."""
@@ -82,11 +89,11 @@ class Layout:
             reader.fill(self._reach)
         buffer, position = reader.buffer, reader.position
         payloads = []
-        for lead, lead_size, shape, shape_offset, size in self._steps:
+        for lead, lead_size, shape, shape_offset, size, end in self._steps:
             start = position + lead_size
             if not (buffer.startswith(lead, position) and buffer.startswith(shape, start + shape_offset)):
                 return None
-            position = buffer.find(END_OF_IO, start) if size is None else start + size
+            position = buffer.find(end, start) if end else start + size
             if position < 0:
                 return None
             payloads.append(buffer[start:position])
@@ -112,7 +119,7 @@ def pack(example: Example) -> Record:
         sizes.append(_payload_size(part.features))
     cuts = [cut for end, size in zip(ends, sizes, strict=True) for cut in (end - size, end)]
     *pieces, tail = [data[start:stop] for start, stop in pairwise([0, *cuts, len(data)])]
-    return Layout(fields, pieces[::2], sizes, tail), tuple(pieces[1::2])
+    return Layout(fields, pieces[::2], pieces[1::2], tail), tuple(pieces[1::2])
 
 
 def unpack(record: Record) -> Example:
@@ -160,19 +167,23 @@ def all_at_once(function: Callable[[Sequence[Record]], T], keys: Iterable[str], 
 
 
 def token_of(features: Features) -> str:
+    if isinstance(features, ChainSupervision):
+        return CHAIN
     if isinstance(features, SparseMatrix):
         return "SM"
     return features.token if isinstance(features, CompressedMatrix) else "FM"
 
 
 def payload_of(features: Features) -> bytes:
+    if isinstance(features, ChainSupervision):
+        return encode_supervision(features)
     if isinstance(features, SparseMatrix):
         return encode_rows(features)
     return features.payload if isinstance(features, CompressedMatrix) else features.tobytes()
 
 
-def record_codec() -> Codec[Record]:
-    """A table codec with the same bytes as EXAMPLE. Sparse rows are checked when they are decoded, not when read."""
+def record_codec(parsed: Codec[Example] = EXAMPLE) -> Codec[Record]:
+    """A table codec with the same bytes as `parsed`. Sparse rows and FSTs are checked when decoded, not when read."""
     layouts: dict[bytes, list[Layout]] = {}
 
     def read(reader: Reader) -> Record:
@@ -180,7 +191,7 @@ def record_codec() -> Codec[Record]:
         for layout in candidates:
             if payloads := layout.cut(reader):
                 return layout, payloads
-        layout, payloads = pack(read_example(reader))
+        layout, payloads = pack(parsed.read(reader))
         return remember(layout, payloads), payloads
 
     def remember(layout: Layout, payloads: tuple[bytes, ...]) -> Layout:
@@ -204,13 +215,17 @@ def _write_record(writer: Writer, record: Record) -> None:
 
 
 def _payload_size(features: Features) -> int:
+    if isinstance(features, ChainSupervision):
+        return len(encode_supervision(features))
     if isinstance(features, SparseMatrix):
         return int(features.row_offsets()[-1])
     return len(features.payload) if isinstance(features, CompressedMatrix) else 4 * features.size
 
 
-def _shape_inside(field: Field) -> tuple[bytes, int]:
+def _shape_inside(field: Field, payload: bytes) -> tuple[bytes, int]:
     """The part of the shape that is stored in the payload rather than before it, and its offset there."""
+    if field.token == CHAIN:
+        return payload[SIZES], SIZES.start
     if field.token == "SM":
         return row_mark(field.shape[1]), 0
     return (b"", 0) if field.token == "FM" else (struct.pack("<ii", *field.shape), 8)

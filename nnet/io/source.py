@@ -104,6 +104,12 @@ class Source:
         self.position = end + len(terminator)
         return b"".join(pieces)
 
+    def before(self, terminator: bytes) -> bytes:
+        """The bytes before the next `terminator`, which is left unread."""
+        found = self.until(terminator)
+        self.position -= len(terminator)
+        return found
+
     def skip_space(self) -> None:
         while self.fill(1):
             self.position = self._end_of(_SPACE)

@@ -17,7 +17,7 @@ from nnet.tensor.graph import Graph
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer, Program
 from nnet.training.minibatch import Layout, LayoutCache
-from nnet.training.objectives import Score, Supervision, is_quadratic
+from nnet.training.objectives import FRAME_TARGETS, Criterion, FrameTerm, Score, Supervision
 
 _log = logging.getLogger(__name__)
 
@@ -30,10 +30,17 @@ class _Pass(NamedTuple):
 
 
 class Evaluator:
-    def __init__(self, network: Network, backend: Backend, mode: Mode, with_accuracy: bool = True) -> None:
-        self._backend, self._mode, self._with_accuracy = backend, mode, with_accuracy
+    def __init__(
+        self,
+        network: Network,
+        backend: Backend,
+        mode: Mode,
+        with_accuracy: bool = True,
+        criterion: Criterion = FRAME_TARGETS,
+    ) -> None:
+        self._backend, self._mode, self._with_accuracy, self._criterion = backend, mode, with_accuracy, criterion
         self._state = NetworkState(network)
-        self._passes = LayoutCache(network, self._compile)
+        self._passes = LayoutCache(network, self._compile, lambda own, example: own.supervision.fits(example))
         self._minibatches = 0
         self.objectives: defaultdict[str, Score] = defaultdict(Score)
         # By output, [2, classes]: the weight of the rows of each class that were right, and of all its rows.
@@ -58,8 +65,7 @@ class Evaluator:
         """In Kaldi's words."""
         line = "Overall %s for '%s' is %s per frame, over %g frames."
         for name, score in self.objectives.items():
-            kind = "objective" if is_quadratic(self._state.network.nodes[name]) else "log-likelihood"
-            _log.info(line, kind, name, f"{score.average:g}", score.weight)
+            _log.info(line, self._criterion.measure(self._state.network, name), name, score.describe(), score.weight)
         for name, (right, weights) in self.class_weights.items():
             _log.info(line, "accuracy", name, f"{Score(right.sum(), weights.sum()).average:g}", weights.sum())
             if per_class:
@@ -70,13 +76,15 @@ class Evaluator:
 
     def _compile(self, layout: Layout, example: Example) -> _Pass:
         graph = Graph(self._backend.dtype)
-        supervision = Supervision(self._state, layout, example)
-        trace, _ = supervision.trace(graph, self._mode)
+        supervision = Supervision(self._state, layout, example, self._criterion, self._mode)
+        trace, _ = supervision.trace(graph)
         verdicts = {}
-        for name, output in trace.outputs.items() if self._with_accuracy else ():
-            targets = supervision.targets(name, output)
-            values = {"guessed": _best_column(output), "wanted": _best_column(targets), "weight": targets.sum(-1)}
-            verdicts[name] = [value.export(f"{name}.{part}") for part, value in values.items()]
+        for name, term in supervision.terms.items():
+            if self._with_accuracy and isinstance(term, FrameTerm):
+                output = trace.outputs[name]
+                targets = term.targets(output)
+                values = {"guessed": _best_column(output), "wanted": _best_column(targets), "weight": targets.sum(-1)}
+                verdicts[name] = [value.export(f"{name}.{part}") for part, value in values.items()]
         return _Pass(lower(graph), supervision, verdicts)
 
 

@@ -9,7 +9,7 @@ from nnet.compiler.lowering import lower
 from nnet.compiler.state import NetworkState
 from nnet.components.base import UpdatableComponent
 from nnet.components.scope import Mode
-from nnet.data.examples import EXAMPLE, Example
+from nnet.data.examples import Example
 from nnet.errors import NnetError, located
 from nnet.io.tables import read_table
 from nnet.model.network import Network
@@ -19,7 +19,7 @@ from nnet.tensor.program import Buffer, Program
 from nnet.training.diagnostics import Evaluator
 from nnet.training.minibatch import Layout, LayoutCache
 from nnet.training.natural_gradient import summed_gradients
-from nnet.training.objectives import Supervision
+from nnet.training.objectives import FRAME_TARGETS, Criterion, Supervision
 from nnet.training.trainer import TrainingOptions
 
 
@@ -30,9 +30,9 @@ class _SavingEvaluator(Evaluator):
 
 
 class ExampleSet:
-    def __init__(self, rspecifier: str, backend: Backend) -> None:
-        self._rspecifier, self._backend = rspecifier, backend
-        self._examples = list(read_table(rspecifier, EXAMPLE))
+    def __init__(self, rspecifier: str, backend: Backend, criterion: Criterion = FRAME_TARGETS) -> None:
+        self._rspecifier, self._backend, self._criterion = rspecifier, backend, criterion
+        self._examples = list(read_table(rspecifier, criterion.codec))
         if not self._examples:
             raise NnetError(f"{rspecifier}: there are no examples")
 
@@ -40,7 +40,7 @@ class ExampleSet:
         return len(self._examples)
 
     def evaluate(self, network: Network, mode: Mode, with_accuracy: bool) -> Evaluator:
-        evaluator = _SavingEvaluator(network, self._backend, mode, with_accuracy)
+        evaluator = _SavingEvaluator(network, self._backend, mode, with_accuracy, self._criterion)
         self._for_each(evaluator.add)
         if not sum(score.weight for score in evaluator.objectives.values()) > 0:
             raise NnetError(f"{self._rspecifier}: there are no frames to evaluate")
@@ -54,7 +54,7 @@ class ExampleSet:
         if mode.store_statistics:
             evaluator.log()
         scores = evaluator.objectives.values()
-        return sum(score.total for score in scores) / sum(score.weight for score in scores)
+        return sum(score.total + score.penalty for score in scores) / sum(score.weight for score in scores)
 
     def gradient(self, network: Network, options: TrainingOptions) -> Network:
         """A copy of the network whose parameters are the derivatives of the total objective.
@@ -75,15 +75,16 @@ class ExampleSet:
 
         def compile_pass(layout: Layout, example: Example) -> tuple[Program, Supervision]:
             layout.request = layout.request._replace(derivative_times=options.derivative_times(layout.request))
-            graph, supervision = Graph(backend.dtype), Supervision(state, layout, example)
-            trace, seeds = supervision.trace(graph, Mode(training=True))
+            graph = Graph(backend.dtype)
+            supervision = Supervision(state, layout, example, self._criterion, Mode(training=True))
+            trace, seeds = supervision.trace(graph)
             gradients = differentiate(seeds)
             for (name, attribute), total in totals.items():
                 if uses := trace.uses.get(name):
                     (Tensor.read(graph, total) + summed_gradients(uses, gradients, [attribute])[attribute]).store(total)
             return lower(graph), supervision
 
-        passes, seeds = LayoutCache(gradient, compile_pass), count()
+        passes, seeds = LayoutCache(gradient, compile_pass, lambda own, example: own[1].fits(example)), count()
 
         def add(example: Example) -> None:
             _, (program, supervision) = passes.get(example)

@@ -1,13 +1,21 @@
 """The statistics from which Kaldi estimates an LDA transform."""
 
 import logging
+from functools import lru_cache
 
 import numpy as np
 
+from nnet.backends.base import Backend
+from nnet.compiler.lowering import lower
+from nnet.data.chain import ChainSupervision
 from nnet.data.sparse import SparseMatrix
 from nnet.errors import NnetError
+from nnet.io.posteriors import Posterior, starts_of
 from nnet.io.tokens import write_object
+from nnet.tensor.graph import Graph
 from nnet.tensor.operations import Array
+from nnet.tensor.program import Buffer, Program
+from nnet.training.forward_backward import Capacity, Numerator
 
 _log = logging.getLogger(__name__)
 
@@ -91,3 +99,37 @@ class LdaStatistics:
             writer.symmetric_matrix(within)
             writer.token("</LDAACCS>")
         _log.info("Accumulated stats, soft frame count = %g.  Wrote to %s", self._counts.sum(), wxfilename)
+
+
+class ChainLabeller:
+    """Finds the classes of the frames that chain supervision covers."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._compiled = lru_cache(64)(self._compile)
+
+    def labels(self, supervision: ChainSupervision, examples: int) -> SparseMatrix:
+        """[sequences * frames, columns], for the stacked supervision of this many examples."""
+        if supervision.sequences != examples:
+            raise NnetError("LDA statistics need chain examples that are not merged")
+        if not supervision.is_end_to_end:
+            return SparseMatrix.of(self._posteriors(supervision), supervision.columns)
+        if len(supervision.alignment) != (rows := len(supervision)):
+            raise NnetError("end-to-end supervision needs a stored alignment of all its frames to give classes")
+        pairs = Posterior(np.arange(rows + 1), np.array(supervision.alignment, np.int32), np.ones(rows, np.float32))
+        return SparseMatrix.of(pairs, supervision.columns)
+
+    def _posteriors(self, supervision: ChainSupervision) -> Posterior:
+        trellis, frames, sequences = supervision.trellis, supervision.frames, supervision.sequences
+        numerator, program, result = self._compiled(frames, sequences, Capacity.of(trellis))
+        numerator.write(self._backend, trellis)
+        self._backend.run(program)
+        moves = trellis.moves  # in the order of sequence, then frame
+        weights = self._backend.read(result).reshape(frames * sequences, -1)[moves.cells, moves.places]
+        counts = np.bincount(moves.cells).reshape(frames, sequences).T.ravel()
+        return Posterior(starts_of(counts), moves.columns.astype(np.int32), weights)
+
+    def _compile(self, frames: int, sequences: int, capacity: Capacity) -> tuple[Numerator, Program, Buffer]:
+        graph, numerator = Graph(self._backend.dtype), Numerator("output", frames, sequences, capacity)
+        result = numerator.arc_posteriors(graph).export("posteriors")
+        return numerator, lower(graph), result

@@ -82,10 +82,15 @@ def _finite(io: ExampleIo, values: Array) -> Array:
 
 
 class LayoutCache(Generic[Compiled]):
-    """Keeps what was compiled for the most recent shapes of minibatch."""
+    """Keeps what was compiled for the most recent shapes of minibatch. It is replaced if an example does not `fit`."""
 
-    def __init__(self, network: Network, compile_for: Callable[[Layout, Example], Compiled]) -> None:
-        self._network, self._compile = network, compile_for
+    def __init__(
+        self,
+        network: Network,
+        compile_for: Callable[[Layout, Example], Compiled],
+        fits: Callable[[Compiled, Example], bool] = lambda _compiled, _example: True,
+    ) -> None:
+        self._network, self._compile, self._fits = network, compile_for, fits
         self._entries: OrderedDict[Hashable, tuple[Layout, Compiled]] = OrderedDict()
 
     def get(self, example: Example) -> tuple[Layout, Compiled]:
@@ -95,7 +100,7 @@ class LayoutCache(Generic[Compiled]):
             with located(f"'{io.name}'"):
                 if (columns := io.features.shape[1]) != (dim := self._network.dim(io.name)):
                     raise NnetError(f"the example has dimension {columns}, but the network has {dim}")
-        if key not in self._entries:
+        if key not in self._entries or not self._fits(self._entries[key][1], example):
             self._entries[key] = (layout, self._compile(layout, example))
             if len(self._entries) > _MOST_CACHED_LAYOUTS:
                 self._entries.popitem(last=False)

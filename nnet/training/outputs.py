@@ -13,6 +13,7 @@ from nnet.compiler.tracing import Request, Trace
 from nnet.components.config_line import suggestion
 from nnet.components.normalization import BatchNormComponent
 from nnet.components.scope import Mode
+from nnet.data.chain import ChainSupervision
 from nnet.data.examples import Example, ExampleIo, SparseMatrix
 from nnet.data.merging import stacked_features
 from nnet.data.records import Layout, Record, all_at_once
@@ -36,7 +37,7 @@ class Batch(NamedTuple):
     outputs: Array  # [examples, rows, dim], with the rows in each example's own order
     records: tuple[Record, ...]
 
-    def targets(self, name: str = "output") -> SparseMatrix | Array:
+    def targets(self, name: str = "output") -> SparseMatrix | ChainSupervision | Array:
         """[examples * rows, columns]."""
         place = [field.name for field in self.records[0][0].fields].index(name)
         return all_at_once(partial(stacked_features, place=place), self.keys, self.records)
@@ -158,8 +159,8 @@ class OutputComputer:
         return _Pass(lower(graph), trace.inputs, variable)
 
 
-def _dense(features: SparseMatrix | Array) -> Array:
-    return features.dense() if isinstance(features, SparseMatrix) else features
+def _dense(features: SparseMatrix | ChainSupervision | Array) -> Array:
+    return features if isinstance(features, np.ndarray) else features.dense()
 
 
 def in_order(batches: Iterable[Batch]) -> Iterator[tuple[str, Array]]:

@@ -59,4 +59,4 @@ class TrainingReport:
 
 
 def _over(score: Score) -> str:
-    return f"{score.average:g} over {score.weight:g} frames"
+    return f"{score.describe()} over {score.weight:g} frames"

@@ -20,7 +20,7 @@ from nnet.tensor.graph import Graph
 from nnet.tensor.program import Buffer, Program
 from nnet.training.minibatch import Layout, LayoutCache
 from nnet.training.natural_gradient import Observations
-from nnet.training.objectives import Score, Supervision
+from nnet.training.objectives import FRAME_TARGETS, Criterion, Score, Supervision
 from nnet.training.update import CONSTRAIN, UpdateRule
 
 _CONSTRAINT_PROBABILITY = 0.25
@@ -68,16 +68,18 @@ class _Step(NamedTuple):
 class Trainer:
     """The network's own arrays do not change until `save`."""
 
-    def __init__(self, network: Network, backend: Backend, options: TrainingOptions) -> None:
+    def __init__(
+        self, network: Network, backend: Backend, options: TrainingOptions, criterion: Criterion = FRAME_TARGETS
+    ) -> None:
         if options.momentum and options.backstitch_training_scale:
             raise NnetError("momentum cannot be combined with backstitch training")
         if options.zero_component_stats:
             for component in network.components.values():
                 component.zero_statistics()
-        self._backend, self._options = backend, options
+        self._backend, self._options, self._criterion = backend, options, criterion
         self._state = NetworkState(network, trainable=True)
         self._rule = UpdateRule(self._state, options.max_param_change, options.momentum)
-        self._steps = LayoutCache(network, self._compile)
+        self._steps = LayoutCache(network, self._compile, lambda step, example: step.supervision.fits(example))
         self._scales = Buffer("scales", (3,))  # of the step, of l2, and of the batch-norm counts
         self._factors = Buffer("factors", (max(len(self._rule.components), 1) + 1,))
         self._random = np.random.default_rng(options.srand % 2**32)
@@ -121,10 +123,9 @@ class Trainer:
     def _compile(self, layout: Layout, example: Example) -> _Step:
         graph, state = Graph(self._backend.dtype), self._state
         layout.request = layout.request._replace(derivative_times=self._options.derivative_times(layout.request))
-        supervision = Supervision(state, layout, example)
-        trace, seeds = supervision.trace(
-            graph, Mode(training=True, store_statistics=self._options.store_component_stats)
-        )
+        mode = Mode(training=True, store_statistics=self._options.store_component_stats)
+        supervision = Supervision(state, layout, example, self._criterion, mode)
+        trace, seeds = supervision.trace(graph)
         gradients = differentiate(seeds)
         graph.start_side_work()
         step_scale, l2_scale, decay = (Tensor.read(graph, self._scales).slice(0, range(at, at + 1)) for at in range(3))
