@@ -52,6 +52,13 @@ PROGRAMS = {
     "chain-subset-egs": "Take a random subset of chain examples.",
     "chain-shuffle-egs": "Put chain examples in a random order.",
     "chain-merge-egs": "Merge chain examples into minibatches.",
+    "get-image-egs": "Make examples from a list of images and labels.",
+    "get-text-egs": "Make examples from parallel text.",
+    "get-lm-egs": "Make n-gram examples from text.",
+    "lm-score": "Score sentences with a language model.",
+    "generate": "Decode symbol sequences with an attention model.",
+    "fit": "Train a model for a whole run, with checkpoints.",
+    "link": "Put the programs in a folder under Kaldi's names.",
 }
 
 
