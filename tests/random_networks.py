@@ -8,6 +8,16 @@ from typing import NamedTuple
 
 from nnet.components.registry import COMPONENT_TYPES
 
+KALDI_FACTORY = """
+Affine BackpropTruncation BatchNorm BlockAffine ClipGradient Composite Constant ConstantFunction Convolution Distribute
+Dropout DropoutMask ElementwiseProduct FixedAffine FixedBias FixedScale GeneralDropout GruNonlinearity Linear LogSoftmax
+LstmNonlinearity Maxpooling NaturalGradientAffine NaturalGradientPerElementScale NaturalGradientRepeatedAffine NoOp
+Normalize OutputGruNonlinearity PerElementOffset PerElementScale Permute Pnorm RectifiedLinear RepeatedAffine
+RestrictedAttention ScaleAndOffset Sigmoid Softmax SpecAugmentTimeMask StatisticsExtraction StatisticsPooling SumBlock
+SumGroup Tanh Tdnn TimeHeightConvolution
+"""
+KALDI_TYPES = {f"{name}Component" for name in KALDI_FACTORY.split()}
+
 # Tests pin seeds, so this order is fixed.
 LAYER_TYPES = (
     "AffineComponent",
@@ -30,8 +40,8 @@ LAYER_TYPES = (
 
 
 def example_lines(*types):
-    """The examples of these component types, or of all, as `type=... options`."""
-    names = types or sorted(COMPONENT_TYPES)
+    """The examples of these component types, or of all of Kaldi's, as `type=... options`."""
+    names = types or sorted(KALDI_TYPES)
     return [f"type={name} {options}" for name in names for options in COMPONENT_TYPES[name].examples]
 
 

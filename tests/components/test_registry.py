@@ -30,17 +30,7 @@ from tests.random_data import (
     write_examples,
     write_table,
 )
-from tests.random_networks import example_lines
-
-KALDI_FACTORY = """
-Affine BackpropTruncation BatchNorm BlockAffine ClipGradient Composite Constant ConstantFunction Convolution Distribute
-Dropout DropoutMask ElementwiseProduct FixedAffine FixedBias FixedScale GeneralDropout GruNonlinearity Linear LogSoftmax
-LstmNonlinearity Maxpooling NaturalGradientAffine NaturalGradientPerElementScale NaturalGradientRepeatedAffine NoOp
-Normalize OutputGruNonlinearity PerElementOffset PerElementScale Permute Pnorm RectifiedLinear RepeatedAffine
-RestrictedAttention ScaleAndOffset Sigmoid Softmax SpecAugmentTimeMask StatisticsExtraction StatisticsPooling SumBlock
-SumGroup Tanh Tdnn TimeHeightConvolution
-"""
-KALDI_TYPES = {f"{name}Component" for name in KALDI_FACTORY.split()}
+from tests.random_networks import KALDI_TYPES, example_lines
 
 
 def examples_of(kind):
@@ -55,10 +45,13 @@ def reads_one_frame(kind):
     return all(component.time_offsets == (0,) and not picks_frames(component) for component in examples_of(kind))
 
 
-TYPES = sorted(COMPONENT_TYPES)
+TYPES, SHARED_TYPES = sorted(COMPONENT_TYPES), sorted(KALDI_TYPES)
 every_type = pytest.mark.parametrize("kind", TYPES)
-every_trained_type = pytest.mark.parametrize("kind", list(filter(is_trained, TYPES)))
 every_type_of_one_frame = pytest.mark.parametrize("kind", list(filter(reads_one_frame, TYPES)))
+# The extensions are left out wherever Kaldi is the oracle.
+every_kaldi_type = pytest.mark.parametrize("kind", SHARED_TYPES)
+every_trained_kaldi_type = pytest.mark.parametrize("kind", list(filter(is_trained, SHARED_TYPES)))
+every_kaldi_type_of_one_frame = pytest.mark.parametrize("kind", list(filter(reads_one_frame, SHARED_TYPES)))
 
 
 def config_of(kind):
@@ -134,12 +127,12 @@ def check_forward_pass(kaldi, tmp_path, config):
     assert_same_output(tmp_path / "ours", tmp_path / "theirs")
 
 
-@every_type
+@every_kaldi_type
 def test_the_forward_pass_is_kaldis(kaldi, tmp_path, kind):
     check_forward_pass(kaldi, tmp_path, config_of(kind))
 
 
-@every_type_of_one_frame
+@every_kaldi_type_of_one_frame
 def test_the_forward_pass_in_a_recurrence_is_kaldis(kaldi, tmp_path, kind):
     check_forward_pass(kaldi, tmp_path, example_config(example_lines(kind), recurrent=True))
 
@@ -175,12 +168,12 @@ def check_training(kaldi, folder, network, steps):
             assert np.linalg.norm((change - expected)[units]) <= limit, (key, name)
 
 
-@every_type
+@every_kaldi_type
 def test_a_training_step_is_kaldis(kaldi, tmp_path, kind):
     check_training(kaldi, tmp_path, network_of(config_of(kind)), steps=1)
 
 
-@every_trained_type
+@every_trained_kaldi_type
 def test_natural_gradient_follows_kaldis_past_its_eager_updates(kaldi, tmp_path, kind):
     network = network_of(config_of(kind))
     for (name, _), part in parts_of(network).items():

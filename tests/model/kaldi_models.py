@@ -38,6 +38,8 @@ def example_config(examples, input_dim=24, recurrent=False):
             dim, initial = dim - 1, " param-stddev=0.05 bias-stddev=0.1"
             source = f"Append(Const(8, 1), Sum(ReplaceIndex({before}, x, 0), Const(2, {dim})))"
             part = f"Round({tested}, 6), Round(ReplaceIndex({tested}, x, 1), 6)"
+        if type(component).__name__ == "EmbeddingComponent":
+            source = f"Sum(Scale(0, {before}), Const(1, {dim}))"  # it takes symbol numbers
         lines += [
             f"component name={before} type=AffineComponent input-dim={fed_dim} output-dim={dim}{initial}",
             f"component name={tested} {options}",
