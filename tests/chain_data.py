@@ -39,13 +39,15 @@ output-node name=output-1-xent input=softmax
 
 
 def random_graph(random, states, pdfs=PDFS, arcs_a_state=3):
-    """With cycles. Every state has a loop and leads to the next, and the last is final."""
+    """With cycles. Each state leads to the next, and the last is final. Nothing leads back to the start."""
     own = np.arange(states)
     sources = np.repeat(own, arcs_a_state)
     targets = np.column_stack([own, (own + 1) % states, random.integers(states, size=(states, arcs_a_state - 2))])
     labels = random.permutation(np.arange(len(sources)) % pdfs + 1)
     final_costs = np.where((own == states - 1) | (random.random(states) < 0.3), random.random(states), np.inf)
-    return Arcs(sources, targets.ravel(), labels, random.uniform(0.5, 2, len(sources)), final_costs).packed()
+    return Arcs(
+        sources, np.maximum(targets.ravel(), 1), labels, random.uniform(0.5, 2, len(sources)), final_costs
+    ).packed()
 
 
 def random_lattice(random, frames, pdfs=PDFS, most_states=3):
@@ -71,7 +73,7 @@ def path_through(arcs, state, frames, random):
 def random_fsts(random, kind, sequences, frames, pdfs=PDFS):
     if kind == "constrained":
         return [random_lattice(random, frames, pdfs) for _ in range(sequences)]
-    return [random_graph(random, random.integers(1, frames + 1), pdfs) for _ in range(sequences)]
+    return [random_graph(random, random.integers(2, frames + 2), pdfs) for _ in range(sequences)]
 
 
 def chain_example(random, outputs, frames, pdfs, input_dim, is_end_to_end, step=3, context=3, weight=1.0):

@@ -98,7 +98,7 @@ def read_supervision(reader: Reader, rows: int) -> ChainSupervision:
     fsts = _read_fsts(reader, sequences if is_end_to_end else 1)
     if is_end_to_end:
         reader.expect("</Fsts>")
-    alignment = reader.integers() if _has(reader, "<AlignmentPdfs>") else []
+    alignment = reader.integers() if reader.accept("<AlignmentPdfs>") else []
     reader.expect("</Supervision>")
     by_frame = _read_derivative_weights(reader)
     if len(by_frame) not in (0, rows):
@@ -108,11 +108,6 @@ def read_supervision(reader: Reader, rows: int) -> ChainSupervision:
     return ChainSupervision(weights, frames, columns, is_end_to_end, fsts, alignment, by_frame)
 
 
-def _has(reader: Reader, token: str) -> bool:
-    """Read the token if it comes next."""
-    return reader.peek_token() == token and bool(reader.token())
-
-
 def _read_fsts(reader: Reader, count: int) -> list[Fst]:
     if reader.binary:
         return [read_compact_fst(reader) for _ in range(count)]
@@ -120,9 +115,9 @@ def _read_fsts(reader: Reader, count: int) -> list[Fst]:
 
 
 def _read_derivative_weights(reader: Reader) -> NDArray[np.float32]:
-    if _has(reader, "<DW2>"):
+    if reader.accept("<DW2>"):
         return reader.vector()
-    if not _has(reader, "<DW>"):
+    if not reader.accept("<DW>"):
         return np.zeros(0, np.float32)
     if not reader.binary:
         return reader.vector()

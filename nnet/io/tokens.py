@@ -46,10 +46,18 @@ class Reader(Source):
         return text.decode(self._word("a token"))
 
     def expect(self, token: str) -> None:
-        found = self.peek_word()
-        if found != text.encode(token):
-            raise self.error(f"expected {token}, found {text.describe(found)}")
-        self._pass_word(found)
+        if not self.accept(token):
+            raise self.error(f"expected {token}, found {text.describe(self.peek_word())}")
+
+    def accept(self, token: str) -> bool:
+        """Read the token if it comes next."""
+        word = text.encode(token)
+        if self.buffer.startswith(word + b" ", self.position):
+            self.position += len(word) + 1
+            return True
+        if is_next := self.peek_word() == word:
+            self._pass_word(word)
+        return is_next
 
     def integer(self) -> int:
         if not self.binary:

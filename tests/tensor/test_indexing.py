@@ -60,3 +60,17 @@ def test_a_forward_algorithm_gives_posteriors_as_its_gradient(backend):
     total, posteriors = evaluate(make_backend(backend), function, scores)
     assert_close(total.ravel(), np.log(alpha.sum(0)))
     assert_close(posteriors.sum(2), np.ones((frames, 1, sequences)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("width", [2, 16, 37, 64, 150])
+def test_a_sparse_form_with_rows_that_nothing_reaches(backend, width):
+    random, sizes = np.random.default_rng(width), (7, 30, 5)
+    tables, weights = [random.integers(size, size=40) for size in sizes], random.random(40)
+    form = SparseForm(tables, sizes, weights)
+    left, right = random.standard_normal((2, 3, 7, width)), random.standard_normal((1, 3, width, 5))
+    (result,) = evaluate(
+        make_backend(backend), lambda a, c: [form.contract(a, None, c.transpose(0, 1, 3, 2))], left, right
+    )
+    terms = left[:, :, tables[0]] * weights[:, None] * right.swapaxes(2, 3)[:, :, tables[2]]
+    assert_close(result, one_hot(tables[1][:, None], 30).T @ terms)

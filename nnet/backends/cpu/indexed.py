@@ -2,9 +2,10 @@
 
 from math import prod
 
-from nnet.backends.cpu.ir import Function
+from nnet.backends.cpu.ir import Function, Value, suffix
 from nnet.backends.cpu.kernels import task_ranges
 from nnet.backends.cpu.rows import CONTIGUOUS, Formula, Row, spacing_of, write_row
+from nnet.backends.cpu.sparse_rows import sparse_row_stages
 from nnet.backends.cpu.stages import Linker, Stage
 from nnet.backends.cpu.target import Vectors
 from nnet.tensor.operations import REDUCTIONS
@@ -16,6 +17,8 @@ _MOST_UNROLLED_VECTORS = 4
 
 
 def indexed_stages(work: IndexedSum, linker: Linker) -> list[Stage]:
+    if stages := sparse_row_stages(work, linker):
+        return stages
     outer, inner, terms, width = work.shape
     vectors = linker.vectors._replace(lanes=1) if width == 1 else linker.vectors
     arrays = (*work.factors, work.output)
@@ -30,7 +33,10 @@ def indexed_stages(work: IndexedSum, linker: Linker) -> list[Stage]:
     columns, *unequal = {last - first for _, _, first, last in tasks}
     is_short = not unequal and columns % vectors.lanes == 0 and columns <= _MOST_UNROLLED_VECTORS * vectors.lanes
     has_tables = tuple([table is not None for table in work.tables])
-    code = linker.code(indexed_code, spacings, has_tables, work.reduction, vectors, columns if is_short else 0)
+    last_table = next(filter(None, reversed(work.tables)), None)
+    is_flat = width == 1 and last_table and last_table.pattern.strides[2] == work.output.pattern.strides[2] == 1
+    along = linker.vectors if is_flat else None
+    code = linker.code(indexed_code, spacings, has_tables, work.reduction, vectors, columns if is_short else 0, along)
     words = [inner, terms, work.output.pattern.dims[2]]
     for operand in operands(work):
         words += [linker.address(operand), *(stride * vectors.itemsize for stride in operand.pattern.strides)]
@@ -38,11 +44,17 @@ def indexed_stages(work: IndexedSum, linker: Linker) -> list[Stage]:
 
 
 def indexed_code(
-    spacings: tuple[int, ...], has_tables: tuple[bool, ...], reduction: str, vectors: Vectors, columns: int
+    spacings: tuple[int, ...],
+    has_tables: tuple[bool, ...],
+    reduction: str,
+    vectors: Vectors,
+    columns: int,
+    along: Vectors | None = None,
 ) -> Function:
     """Arguments: the inner dim, the terms, the output's rows, and the address and strides of each of `operands`.
 
-    A task is a range of batches and a range of columns, whose length is `columns` unless that is 0.
+    A task is a range of batches and a range of columns, whose length is `columns` unless that is 0. Rows of one number
+    that are adjacent have vectors `along` them, which clear the output and pass over the padding that ends a table.
     """
     function = Function(3)
     arguments, task, _ = function.parameters
@@ -67,11 +79,16 @@ def indexed_code(
         ]
         places = list(zip(starts, strides, strict=True))
         arrays, tables = [*places[:count], places[-1]], iter(places[count:-1])
-        if has_tables[-1]:
+        end = terms
+        if along:
+            cleared = [function.constant(along.type, REDUCTIONS[reduction][1])]
+            write_row(fill._replace(vectors=along), [Row(starts[-1], CONTIGUOUS)], cleared, output_rows)
+            end = _end_of_terms(starts[-2], terms, along)
+        elif has_tables[-1]:
             with function.loop(0, output_rows) as row:
                 target = Row(starts[-1] + row.index * strides[-1][2], spacings[-1], strides[-1][3])
                 write_row(fill, [target], empty, width)
-        with function.loop(0, terms) as term:
+        with function.loop(0, end) as term:
             rows, signs = [], term.index
             for (start, own), spacing, has_table in zip(arrays, spacings, has_tables, strict=True):
                 index = term.index
@@ -82,7 +99,19 @@ def indexed_code(
                 rows.append(Row(start + index * own[2], spacing, own[3]))
             with function.when(signs > -1):
                 write_row(multiply, rows, [], width, function.constant("i1", 0) if has_tables[-1] else None)
-            if not has_tables[-1]:
+            if not has_tables[-1] and not along:
                 with function.when(signs < 0):
                     write_row(fill, rows[-1:], empty, width)
     return function
+
+
+def _end_of_terms(table: Value, terms: Value, vectors: Vectors) -> Value:
+    """The table's entries from here on are all negative."""
+    function, lanes = table.function, vectors.lanes
+    whole = terms.binary("and", -lanes)
+    numbers = function.lane_numbers(lanes, "i32") + 1
+    with function.loop(0, whole, lanes, [numbers.like(0)]) as block:
+        is_kept = Row(table, CONTIGUOUS).load(block.index, None, vectors) > -1
+        block.carried = [is_kept.select(numbers + block.index.cast("trunc", "i32").splat(lanes), block.carried[0])]
+    end = function.call("i32", f"llvm.vector.reduce.smax.{suffix(numbers.type)}", block.carried[0])
+    return (whole < terms).select(terms, end.cast("sext", "i64"))
