@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import DTypeLike
 
+from nnet.errors import NnetError
 from nnet.tensor.operations import Array
 from nnet.tensor.pattern import Pattern
 from nnet.tensor.program import Buffer, Host, Operand, Program
@@ -58,6 +59,9 @@ class Backend(ABC):
         if program not in self._executables:
             self._executables[program] = self._link(program)
         self._executables[program](flags)
+        for variable, complaint in program.checks:
+            if (value := self.read(variable).item()) != -np.inf:
+                raise NnetError(complaint(value))
 
     def write(self, variable: Buffer, values: Array | float) -> None:
         self._upload(self._array(variable), np.reshape(values, variable.size))

@@ -32,7 +32,7 @@ def lower(graph: Graph) -> Program:
         own = [_instruction(group, storage, fusion.loaded) for group in groups]
         instructions += [cut_into_steps(own, cycle)] if cycle else map(compress, own)
     instructions = reuse_step_memory(instructions)
-    return Program(instructions, *plan_memory(instructions), graph.dtype)
+    return Program(instructions, *plan_memory(instructions), graph.dtype, graph.checks)
 
 
 def _instruction(group: Group, storage: Storage, loaded: set[Node]) -> Instruction:

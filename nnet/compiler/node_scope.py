@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nnet.compiler.recurrences import Stepping, tap_rows
-from nnet.compiler.state import member_name
 from nnet.model.frame_keys import Keys, lookup, pack, shift_time, union, unpack
 from nnet.model.frames import NodePlan
 from nnet.tensor.expression import Tensor, concatenate
+from nnet.tensor.indexing import Lookup, look_up
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer
 from nnet.tensor.windows import Block, Spliced, Window
@@ -26,13 +26,14 @@ class Use:
     """One node's application of a component that is being trained. Its `parameters` have gradients of their own.
 
     If the component is affine, `affine` has the matrix that it multiplied and the result.
-    `per_row` has the vector parameters that it broadcast over its rows.
+    `per_row` has the vector parameters that it broadcast over its rows, and `lookups` the rows read from tables.
     """
 
     def __init__(self) -> None:
         self.parameters: dict[str, Tensor] = {}
         self.affine: tuple[Spliced, Tensor] | None = None
         self.per_row: dict[str, Tensor] = {}
+        self.lookups: dict[str, Lookup] = {}
 
 
 class NodeScope:
@@ -106,6 +107,10 @@ class NodeScope:
     def per_row(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return self._use.per_row.setdefault(name, self.parameter(name).broadcast(shape))
 
+    def lookup(self, name: str, numbers: Tensor) -> Tensor:
+        self._use.lookups[name] = look_up(self.parameter(name), numbers, f"component '{self._name}'")
+        return self._use.lookups[name].rows
+
     def statistic(self, name: str, *shape: int) -> tuple[Tensor, Buffer]:
         variable = self._trace.state.statistic(self._name, name, shape)
         return Tensor.read(self._trace.graph, variable), variable
@@ -123,10 +128,11 @@ class NodeScope:
         return means.broadcast((steps, frames // steps, 1, *columns)).reshape(frames, 1, *columns)
 
     def apply(self, member: int, value: Tensor) -> Tensor:
-        name = member_name(self._name, member)
+        name = self._trace.state.member(self._name, member)
         scope = NodeScope(self._trace, name, self._plan, (self._number * 4099 + member + 1) % 2**24, self._stepping)
         scope._given = value
-        return self._trace.state.components[name].forward(scope).reshape(*value.shape[:2], -1)
+        with value.graph.within(f"{value.graph.origin.layer}/{member + 1}"):
+            return self._trace.state.components[name].forward(scope).reshape(*value.shape[:2], -1)
 
     def random(self) -> Tensor:
         return Tensor.read(self._trace.graph, self._trace.state.seed).hash(self._number)

@@ -33,6 +33,10 @@ class NetworkState:
         self.warnings: set[str] = set()
         self._buffers: dict[tuple[str, str], Buffer] = {}
 
+    def member(self, component: str, position: int) -> str:
+        """The name in `components` of a component's member."""
+        return member_name(component, position)
+
     def parameter(self, component: str, name: str) -> Buffer:
         if (component, name) not in self._buffers:
             owner = self.components[component]

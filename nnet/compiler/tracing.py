@@ -65,7 +65,8 @@ class Trace:
                 self._recur(Recurrence(state.network, {name: plans[name] for name in names}))
             else:
                 for name in names:
-                    self._compute(name, plans[name])
+                    with graph.within(name):
+                        self._compute(name, plans[name])
         self.outputs = {name: self._values[name] for name in request.outputs}
 
     def is_trained(self, name: str) -> bool:
@@ -82,7 +83,8 @@ class Trace:
         for name, plan in recurrence.plans.items():
             stepping = recurrence.stepping(name)
             self._open = _Open(recurrence, scan, stepping.needed)
-            self._compute(name, plan, stepping)
+            with self.graph.within(name):
+                self._compute(name, plan, stepping)
         scan.close(self._values)
         self._open = None
 

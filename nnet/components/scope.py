@@ -52,6 +52,12 @@ class Scope(Protocol):
     def per_row(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """A vector parameter, broadcast to `shape`. Natural gradient learns from the gradient at each row."""
 
+    def lookup(self, name: str, numbers: Tensor) -> Tensor:
+        """The row of a matrix parameter for each of `numbers`, on a new last axis. Only those rows are updated.
+
+        -1 gives zeros. Any other number that names no row makes the run fail.
+        """
+
     def statistic(self, name: str, *shape: int) -> tuple[Tensor, Buffer]:
         """The present value of a stored statistic, and the variable that takes its next one."""
 

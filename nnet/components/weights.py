@@ -130,15 +130,20 @@ def vector_from_file(line: ConfigLine, option: str) -> Array:
     return values
 
 
-def weights_from_file(line: ConfigLine, with_bias: bool) -> tuple[Array, Array]:
-    """The weights and bias in the file named by `matrix=`, whose last column is the bias if `with_bias`."""
+def weights_from_file(
+    line: ConfigLine, with_bias: bool, dims: tuple[str, str] = ("output-dim", "input-dim")
+) -> tuple[Array, Array]:
+    """The weights and bias in the file named by `matrix=`, whose last column is the bias if `with_bias`.
+
+    `dims` are the options that may state the weights' rows and columns.
+    """
     filename = line.require("matrix", str)
     with read_object(filename) as reader:
         values = reader.matrix().astype(np.float32)
     rows, columns = len(values), values.shape[1] - with_bias
     if rows < 1 or columns < 1 or not np.isfinite(values).all():
         raise NnetError(f"{filename} must hold a finite matrix of at least 1 x {1 + with_bias}")
-    for name, size in (("input-dim", columns), ("output-dim", rows)):
+    for name, size in ((dims[1], columns), (dims[0], rows)):
         if (stated := line.get(name, parse_integer, size)) != size:
             raise NnetError(f"{name}={stated}, but the matrix in {filename} gives {size}")
     return values[:, :columns].copy(), values[:, columns:].flatten()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate, count
-from math import prod
+from math import inf, prod
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from nnet.tensor.graph import Graph, Node, Region, View
 from nnet.tensor.operations import Array
 from nnet.tensor.pattern import Shape
-from nnet.tensor.program import Buffer
+from nnet.tensor.program import Buffer, Check
 
 Value: TypeAlias = "Tensor | float"
 Rule = Callable[["Tensor"], "Tensor"]  # from the gradient of a result to the gradient of one argument
@@ -69,6 +69,14 @@ class Tensor:
         variable = Buffer(name, self.shape)
         self.store(variable)
         return variable
+
+    def require(self, is_valid: "Tensor", complaint: Callable[[float], str]) -> None:
+        """Make a run fail, once it has ended, if an element is not valid. The complaint gets the largest such one.
+
+        It gets inf for any that is not finite.
+        """
+        offenders = is_valid.choose(-inf, self.is_finite().choose(self, inf))
+        self.graph.checks.append(Check(offenders.max().export("offender"), complaint))
 
     # Elementwise
 

@@ -5,7 +5,8 @@ read of a variable sees the writes made before it.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from numpy.typing import DTypeLike
 from nnet.errors import NnetError
 from nnet.tensor.operations import ELEMENTWISE, REDUCTIONS, Array
 from nnet.tensor.pattern import Pattern, Shape, broadcast_shape
-from nnet.tensor.program import Buffer, Operand
+from nnet.tensor.program import Buffer, Check, Operand, Origin
 
 Region = tuple[range, ...]  # the indexes kept on each axis
 
@@ -51,11 +52,12 @@ class Node:
     Operand, and a flag or None), host (a function, the variables it writes, and a flag).
     """
 
-    __slots__ = ("attribute", "number", "operation", "shape", "sources")
+    __slots__ = ("attribute", "number", "operation", "origin", "shape", "sources")
 
     def __init__(self, number: int, operation: str, sources: tuple["Node", ...], shape: Shape, attribute: Any) -> None:
         self.number, self.operation, self.sources = number, operation, sources
         self.shape, self.attribute = shape, attribute
+        self.origin: Origin
 
 
 class Cycle(NamedTuple):
@@ -77,6 +79,8 @@ class Graph:
         self.cycles: dict[Node, Cycle] = {}
         # Nodes from this number on run as early as their inputs allow, not in the order they were made.
         self.side_work_start: int | None = None
+        self.checks: list[Check] = []
+        self.origin = Origin()  # of the nodes that are being made
         self._known: dict[object, Node] = {}
         self._values: dict[Buffer, Node] = {}
         # Activations that were joined side by side. Work on them is done on their parts, so most are never built.
@@ -86,8 +90,18 @@ class Graph:
         """What follows uses values of the main computation: run it while they are in cache, so they can be freed."""
         self.side_work_start = len(self.nodes)
 
+    @contextmanager
+    def within(self, layer: str, phase: str = "forward") -> Iterator[None]:
+        """A profile charges what is made inside to this layer."""
+        outer, self.origin = self.origin, Origin(layer, phase)
+        try:
+            yield
+        finally:
+            self.origin = outer
+
     def _new(self, operation: str, sources: tuple[Node, ...], shape: Shape, attribute: Any = None) -> Node:
         node = Node(len(self.nodes), operation, sources, shape, attribute)
+        node.origin = self.origin
         self.nodes.append(node)
         return node
 

@@ -43,6 +43,29 @@ def take(value: Tensor, table: Tensor) -> Tensor:
     return indexed_sum([Picked(value, table)])
 
 
+class Lookup(NamedTuple):
+    """`rows` [..., width] are those of a matrix that `table` [1, 1, terms, 1] names."""
+
+    rows: Tensor
+    table: Tensor
+
+
+def look_up(matrix: Tensor, numbers: Tensor, owner: str) -> Lookup:
+    """For numbers of any shape that come from outside. One that is neither -1 nor a row's makes the run fail."""
+    (count, width), numbers = matrix.shape, numbers.detach()
+    is_valid = numbers.floor().equals(numbers) * (numbers > -2) * (numbers < count)
+    numbers.require(is_valid, lambda bad: f"{owner} takes whole numbers from -1 to {count - 1}, but got {bad:.8g}")
+    safe = is_valid.choose(numbers, -1)
+    table = safe.reshape(1, 1, -1, 1)
+
+    def rule(gradient: Tensor) -> Tensor:
+        return indexed_sum([Picked(gradient.reshape(1, 1, -1, width))], table, count).reshape(count, width)
+
+    # The first axis stays apart, as a recurrence needs.
+    rows = take(matrix.detach().reshape(1, 1, count, width), safe.reshape(numbers.shape[0], 1, -1, 1))
+    return Lookup(rows.reshape(*numbers.shape, width).with_gradient((matrix, rule)), table)
+
+
 def _folded(reduction: str, factors: Sequence[Picked], table: Tensor | None, rows: int) -> Tensor:
     graph = factors[0].value.graph
     tables = [own.node if own else None for own in (*(factor.table for factor in factors), table)]

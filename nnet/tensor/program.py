@@ -165,6 +165,20 @@ Instruction = Work | Host | Loop
 AnyInstruction = TypeVar("AnyInstruction", bound=Instruction)
 
 
+class Check(NamedTuple):
+    """A run fails with `complaint(value)` if it leaves any value but -inf in this variable of one element."""
+
+    variable: Buffer
+    complaint: Callable[[float], str]
+
+
+class Origin(NamedTuple):
+    """What some work is for. `layer` is empty outside the network, and `phase` is forward, backward or update."""
+
+    layer: str = ""
+    phase: str = "forward"
+
+
 class Program:
     """Instructions in order, and where each scratch buffer lies in an arena of `arena_size` elements."""
 
@@ -174,9 +188,10 @@ class Program:
         offsets: dict[Buffer, int] | None = None,
         arena_size: int = 0,
         dtype: DTypeLike = np.float32,
+        checks: Sequence[Check] = (),
     ) -> None:
         self.instructions, self.offsets, self.arena_size = instructions, offsets or {}, arena_size
-        self.dtype = np.dtype(dtype)
+        self.dtype, self.checks = np.dtype(dtype), checks
 
     def selected(self, flags: frozenset[str]) -> list[int]:
         """The positions of the instructions that run under these flags."""

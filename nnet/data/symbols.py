@@ -1,0 +1,83 @@
+"""Kaldi's symbol tables, such as `words.txt`: one `symbol number` pair a line."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from nnet.errors import NnetError
+from nnet.io.files import input_name, open_output, read_lines
+from nnet.io.text import encode_word
+
+# Networks read symbols as single-precision numbers, which are exact below this.
+_MOST_SYMBOLS = 2**24
+
+
+class SymbolTable:
+    """`numbers` maps symbols to numbers and `symbols` back. Messages call the table `name`."""
+
+    def __init__(self, numbers: Mapping[str, int], name: str = "the symbol table") -> None:
+        self.numbers, self.name = dict(numbers), name
+        self.symbols = {number: symbol for symbol, number in numbers.items()}
+
+    @classmethod
+    def from_text(
+        cls, sentences: Iterable[Sequence[str]], reserved: Sequence[str] = (), limit: int | None = None
+    ) -> SymbolTable:
+        """`reserved` from 0 on, then the text's symbols by falling count and by spelling, up to `limit` in all."""
+        counts = Counter(symbol for sentence in sentences for symbol in sentence)
+        ranked = sorted(counts.keys() - set(reserved), key=lambda symbol: (-counts[symbol], symbol))
+        kept = [*reserved, *ranked[: None if limit is None else max(limit - len(reserved), 0)]]
+        return cls({symbol: number for number, symbol in enumerate(kept)})
+
+    @classmethod
+    def read(cls, rxfilename: str) -> SymbolTable:
+        table = cls({}, input_name(rxfilename))
+        for place, words in read_sentences(rxfilename):
+            digits = words[-1]
+            if len(words) != 2 or not digits.isdecimal() or len(digits) > 8 or int(digits) >= _MOST_SYMBOLS:
+                found = " ".join(words)[:60]
+                raise NnetError(f"{place}: expected a symbol and a number below {_MOST_SYMBOLS}, found '{found}'")
+            symbol, number = words[0], int(digits)
+            if symbol in table.numbers:
+                raise NnetError(f"{place}: '{symbol}' already has the number {table.numbers[symbol]}")
+            if number in table.symbols:
+                raise NnetError(f"{place}: {number} is already the number of '{table.symbols[number]}'")
+            table.numbers[symbol], table.symbols[number] = number, symbol
+        if not table.numbers:
+            raise NnetError(f"{table.name} holds no symbols")
+        return table
+
+    def write(self, wxfilename: str) -> None:
+        with open_output(wxfilename) as stream:
+            stream.writelines(b"%b %d\n" % (encode_word(self.symbols[at]), at) for at in sorted(self.symbols))
+
+    @property
+    def size(self) -> int:
+        """One more than the largest number: the rows of an embedding, or the columns of an output."""
+        return max(self.symbols, default=-1) + 1
+
+    def number(self, symbol: str) -> int:
+        if symbol not in self.numbers:
+            raise NnetError(f"the symbol '{symbol}' is not in {self.name}")
+        return self.numbers[symbol]
+
+    def encode(self, symbols: Sequence[str], place: str, unknown: int | None = None) -> list[int]:
+        """A symbol that the table lacks gets the number `unknown`. Without one, it is an error at `place`."""
+        if unknown is not None:
+            return [self.numbers.get(symbol, unknown) for symbol in symbols]
+        try:
+            return [self.number(symbol) for symbol in symbols]
+        except NnetError as error:
+            raise NnetError(f"{place}: {error}") from None
+
+
+def read_sentences(rxfilename: str) -> list[tuple[str, list[str]]]:
+    """For each line that is not blank, its place ("text: line 3") and its symbols."""
+    name, lines = input_name(rxfilename), map(split_symbols, read_lines(rxfilename))
+    return [(f"{name}: line {number}", symbols) for number, symbols in enumerate(lines, 1) if symbols]
+
+
+def split_symbols(line: str) -> list[str]:
+    """As in Kaldi, only ASCII white space separates symbols."""
+    return [word.decode() for word in line.encode().split()]
