@@ -145,7 +145,7 @@ class _ChainTerm(Term):
                 "function to %g per frame. The minibatch gives no derivative.",
                 *(-np.inf if objective < IMPOSSIBLE / 2 else objective, self.outputs[0], _FAILED_OBJECTIVE),
             )
-            scores = [Score(_FAILED_OBJECTIVE * self._weight, self._weight, failures=1), Score(0, self._weight)]
+            scores = [Score(each * self._weight, self._weight, failures=1) for each in (_FAILED_OBJECTIVE, 0)]
         return dict(zip(self.outputs, scores, strict=False))
 
 

@@ -49,11 +49,13 @@ class ExampleSet:
         return evaluator
 
     def objective(self, network: Network, mode: Mode) -> float:
-        """An `Objective` for combination: per frame, over all outputs."""
+        """An `Objective` for combination: per frame, over all outputs. It is NaN if every minibatch failed."""
         evaluator = self.evaluate(network, mode, with_accuracy=mode.store_statistics)
         if mode.store_statistics:
             evaluator.log()
         scores = evaluator.objectives.values()
+        if all(score.failures == len(self) for score in scores):
+            return float("nan")
         return sum(score.total + score.penalty for score in scores) / sum(score.weight for score in scores)
 
     def gradient(self, network: Network, options: TrainingOptions) -> Network:

@@ -200,3 +200,11 @@ def test_unequal_weights_cannot_be_stored_in_one_minibatch(tmp_path, capfd):
     examples = [random_chain_example(random, "end-to-end", weight=weight) for weight in (1, 0.5)]
     egs = write_table(tmp_path / "egs", examples, CHAIN_EXAMPLE)
     assert "weights from 0.5 to 1" in the_error(capfd, "chain-merge-egs", egs, f"ark:{tmp_path}/out")
+
+
+def test_models_that_fail_on_every_minibatch_are_not_combined(tmp_path, capfd):
+    network = read_model(str(MODEL)).network
+    network.components["top"].bias[0] = np.nan
+    write_network(network, str(tmp_path / "nan.raw"))
+    arguments = ["--use-gpu=no", *FLAGS, DEN_FST, tmp_path / "nan.raw", MODEL, table("constrained.merged")]
+    assert "has a finite objective" in the_error(capfd, "chain-combine", *arguments, tmp_path / "out.raw")
