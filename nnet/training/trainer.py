@@ -132,7 +132,7 @@ class Trainer:
         update = self._rule.apply(trace, gradients, step_scale, l2_scale)
         update.factors.store(self._factors)
         for name in trace.uses:
-            component = state.network.components[name]
+            component = state.network.components.get(name)  # not a member of a composite, whose counts Kaldi keeps
             if isinstance(component, BatchNormComponent) and not component.test_mode:
                 count = state.statistic(name, "count", ())
                 (Tensor.read(graph, count) * decay).store(count)
