@@ -11,6 +11,12 @@ T = TypeVar("T")
 _LEVEL_NAMES = {logging.DEBUG: "VLOG[1]", logging.INFO: "LOG", logging.WARNING: "WARNING"}
 _CLEAR_LINE = "\r\x1b[K"
 _PACKAGE_LOGGER = logging.getLogger("nnet")
+# Kaldi's scripts find these lines by the C++ function and file in their prefix, and all others by their words alone.
+# Program: (how the message starts, the function and file).
+_PARSED_PLACES = {
+    "nnet3-compute-prob": ("Overall ", "PrintTotalStats():nnet-diagnostics.cc"),
+    "nnet3-chain-compute-prob": ("Overall ", "PrintTotalStats():nnet-chain-diagnostics.cc"),
+}
 
 
 class _KaldiHandler(logging.Handler):
@@ -20,8 +26,11 @@ class _KaldiHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         level = _LEVEL_NAMES.get(record.levelno, "ERROR")
-        place = f"{self._program}:{record.funcName}():{record.filename}:{record.lineno}"
         message = record.getMessage()
+        start, source = _PARSED_PLACES.get(self._program, ("", ""))
+        if not (source and message.startswith(start)):
+            source = f"{record.funcName}():{record.filename}"
+        place = f"{self._program}:{source}:{record.lineno}"
         if record.levelno >= logging.ERROR:
             message = " ".join(message.splitlines())
         over_bar = _CLEAR_LINE if "tqdm" in sys.modules and sys.stderr.isatty() else ""

@@ -1,4 +1,4 @@
-"""The entry point of `nnet X`, `python -m nnet X` and every `nnet-X`."""
+"""The entry point of `nnet X`, `python -m nnet X`, every `nnet-X` and the `nnet3-X` that `nnet link` makes."""
 
 import gc
 import logging
@@ -13,6 +13,7 @@ from typing import NoReturn
 import click
 
 from nnet.cli.arguments import suggestion
+from nnet.cli.kaldi_names import KALDI_PREFIX, adapt_to_scripts
 from nnet.cli.logs import kaldi_logging
 from nnet.errors import NnetError
 
@@ -74,17 +75,22 @@ def load(name: str) -> click.Command:
     return command
 
 
-def run(arguments: Sequence[str]) -> int:
-    """Run `nnet ARGUMENTS...` in this process. Gives the exit status, or minus the signal that ended it."""
+def run(arguments: Sequence[str], as_kaldi: bool = False) -> int:
+    """Run `nnet ARGUMENTS...` in this process. Gives the exit status, or minus the signal that ended it.
+
+    With `as_kaldi`, the program has Kaldi's name, and the logs and defaults that Kaldi's scripts expect.
+    """
     if not arguments or arguments[0] in ("-h", "--help"):
         print(_overview(), file=sys.stdout if arguments else sys.stderr)
         return 0 if arguments else 1
     name, *words = arguments
-    program = f"nnet-{name}" if name in PROGRAMS else "nnet"
+    program = (KALDI_PREFIX if as_kaldi else "nnet-") + name if name in PROGRAMS else "nnet"
     with kaldi_logging(program):
         try:
             command = load(name)
             with command.make_context(program, words, max_content_width=120) as context:
+                if as_kaldi:
+                    adapt_to_scripts(context)
                 command.invoke(context)
             sys.stdout.flush()
         except click.exceptions.Exit as ending:
@@ -115,9 +121,10 @@ def main() -> NoReturn:
         if getattr(sys, name) is None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
     invoked = os.path.basename(sys.argv[0])
-    prefix = [invoked.removeprefix("nnet-")] if invoked.startswith("nnet-") else []
+    as_kaldi = invoked.startswith(KALDI_PREFIX)
+    prefix = [invoked.partition("-")[2]] if as_kaldi or invoked.startswith("nnet-") else []
     try:
-        status = run(prefix + sys.argv[1:])
+        status = run(prefix + sys.argv[1:], as_kaldi)
     finally:
         if commands := sys.modules.get("nnet.io.commands"):
             commands.stop_commands()
