@@ -28,6 +28,7 @@ from nnet.components.fields import (
 from nnet.components.scope import Scope
 from nnet.components.weights import MatrixComponent, check_shapes, half_rank, random_bias, random_weights
 from nnet.errors import NnetError
+from nnet.tensor import winograd
 from nnet.tensor.expression import Tensor
 from nnet.tensor.windows import Block, Spliced, Window
 
@@ -99,7 +100,11 @@ class TimeHeightConvolutionComponent(MatrixComponent):
             weights = filled.transpose(1, 0, 2).reshape(self.num_filters_out, -1)
         source, (time, sequences, _) = scope.window(self.height_in, self.num_filters_in)
         height = Window(self.height_out, len(grid) // time.taps, heights[0], self.height_subsample_out, spacing)
-        return Spliced([Block(source, (time, sequences, height))]).times(weights) + scope.parameter("bias")
+        block = Block(source, (time, sequences, height))
+        # In inference, the plain product has its weights packed once, and the next layers as its epilogue.
+        is_winograd = scope.mode.training and winograd.saves_work(block, self.num_filters_out)
+        product = winograd.times(block, weights) if is_winograd else Spliced([block]).times(weights)
+        return product + scope.parameter("bias")
 
     def initialize(self, line: ConfigLine, random: np.random.Generator) -> None:
         self.require(line, "num_filters_in", "num_filters_out", "height_in", "height_out")

@@ -43,6 +43,10 @@ class Window(NamedTuple):
         reach = self.dilation * (self.taps - 1)
         return range(self.start + min(reach, 0), self.start + self.step * (self.outputs - 1) + max(reach, 0) + 1)
 
+    def read_by(self, tap: int) -> range:
+        first = self.start + self.dilation * tap
+        return range(first, first + self.step * self.outputs, self.step)
+
     def phases(self, length: int) -> list[tuple[range, range, "Window"]]:
         """The transposed map. For each class of indexes modulo the step: those indexes, the taps that read them,
         and the window over the outputs that do so."""
@@ -83,7 +87,7 @@ class Block(NamedTuple):
 
     def patches(self) -> Tensor:
         """A view [outputs..., 1, taps..., features], with no gradient."""
-        source, shifts = _padded(self.source.detach(), [window.extent() for window in self.windows])
+        source, shifts = padded(self.source.detach(), [window.extent() for window in self.windows])
         outputs, taps, starts, steps, dilations = zip(*self.windows, strict=True)
         axes, last = tuple(range(len(outputs))), len(outputs)
         origin = tuple([start + shift for start, shift in zip(starts, shifts, strict=True)])
@@ -99,11 +103,16 @@ class Block(NamedTuple):
     def correlated(self, values: Tensor) -> Tensor:
         """[units, columns]: the transpose of `values` [outputs..., units] times these columns."""
         graph, count = values.graph, len(self.windows)
-        outputs = range(count)
+        outputs, units = range(count), values.shape[-1]
         left = values.detach().transpose(count, *outputs)
-        left = left.reshape(values.shape[-1], *(1,) * (count + 1), *values.shape[:-1])
+        left = left.reshape(units, *(1,) * (count + 1), *values.shape[:-1])
         right = self.patches().transpose(*range(count, 2 * count + 2), *outputs)
-        return Tensor(graph, graph.product(left.node, right.node, count)).reshape(values.shape[-1], -1)
+        if self.source.shape[-1] > 1:
+            return Tensor(graph, graph.product(left.node, right.node, count)).reshape(units, -1)
+        # One feature, as in a grey image, would leave vectors almost empty, so they run along the units instead.
+        order = (*range(1, count + 2), 0, *range(count + 2, 2 * count + 2))
+        result = graph.product(right.transpose(*order).node, left.transpose(*order).node, count)
+        return Tensor(graph, result).reshape(-1, units).transpose()
 
     def source_gradient(self, gradient: Tensor, weights: Tensor) -> Tensor:
         """Windows overlap, so each source element gathers its gradient from the outputs that read it.
@@ -114,7 +123,7 @@ class Block(NamedTuple):
         phases = [window.phases(length) for window, length in zip(self.windows, shape, strict=False)]
         extents = [[window.extent() for _, taps, window in axis if taps] or [range(1)] for axis in phases]
         hull = [range(min(extent.start for extent in axis), max(extent.stop for extent in axis)) for axis in extents]
-        padded, shifts = _padded(gradient, hull)
+        surrounded, shifts = padded(gradient, hull)
         parts = []
         for combination in product(*phases):
             indexes, taps, windows = zip(*combination, strict=True)
@@ -122,14 +131,14 @@ class Block(NamedTuple):
             if all(taps):
                 used = Tensor(graph, graph.region(weights.node, (range(weights.shape[0]), *taps, range(shape[-1]))))
                 moved = [w._replace(start=w.start + shift) for w, shift in zip(windows, shifts, strict=True)]
-                part = Block(padded, tuple(moved)).times(used.transpose(count + 1, *range(1, count + 1), 0))
+                part = Block(surrounded, tuple(moved)).times(used.transpose(count + 1, *range(1, count + 1), 0))
                 parts.append((region, part.node))
             else:
                 parts.append((region, graph.scalar(0)))
         return Tensor(graph, graph.assemble(shape, parts))
 
 
-def _padded(source: Tensor, extents: Sequence[range]) -> tuple[Tensor, list[int]]:
+def padded(source: Tensor, extents: Sequence[range]) -> tuple[Tensor, list[int]]:
     """Surround the leading axes with zeros until they hold the extents. Also returns the new index of index 0."""
     shifts = [max(-extent.start, 0) for extent in extents]
     leading = list(zip(shifts, extents, source.shape, strict=False))

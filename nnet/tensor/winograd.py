@@ -1,0 +1,113 @@
+"""A window of three taps with half the multiplications: Winograd's F(4, 3), as in Lavin and Gray (2016).
+
+It runs along the last window only, which for a convolution is the height, so frames stay independent of each other.
+That axis is cut into tiles of 4 outputs, which read 6 inputs. Fixed sums of those inputs, and of the 3 taps' weights,
+give 6 points. Each point is one product under the other windows, and fixed sums of the 6 results are the outputs.
+Rounding errors are a few times those of the plain product.
+"""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from nnet.tensor.expression import Tensor, add_all
+from nnet.tensor.graph import View
+from nnet.tensor.operations import Array
+from nnet.tensor.windows import Block, Window, padded
+
+# Each has a row for each point.
+_INPUTS = np.array(
+    [
+        [4, 0, -5, 0, 1, 0],
+        [0, -4, -4, 1, 1, 0],
+        [0, 4, -4, -1, 1, 0],
+        [0, -2, -1, 2, 1, 0],
+        [0, 2, -1, -2, 1, 0],
+        [0, 4, 0, -5, 0, 1],
+    ]
+)
+_TAPS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+_OUTPUTS = np.array([[1, 0, 0, 0], [1, 1, 1, 1], [1, -1, 1, -1], [1, 2, 4, 8], [1, -2, 4, -8], [0, 0, 0, 1]])
+_POINTS, _TILE = _OUTPUTS.shape
+_AXIS = -2
+
+# Multiplications that must be saved: for each element of the points, whose sums are passes over memory; and in all,
+# since there are six times as many products to compile and to launch.
+LEAST_SAVING_PER_ELEMENT = 24
+LEAST_SAVING = 20_000_000
+
+
+def saves_work(block: Block, units: int) -> bool:
+    """Whether `times` applies, and is faster than the plain product."""
+    *others, window = block.windows
+    if (window.taps, window.step, window.dilation) != (3, 1, 1):
+        return False
+    features, points = block.source.shape[-1], _POINTS * _tiles(window.outputs)
+    rows = prod(other.outputs for other in others)
+    saving = rows * (3 * window.outputs - points) * prod(other.taps for other in others) * features * units
+    return saving >= max(LEAST_SAVING, LEAST_SAVING_PER_ELEMENT * rows * points * (features + units))
+
+
+def times(block: Block, weights: Tensor) -> Tensor:
+    """`Spliced([block]).times(weights)`."""
+    *others, window = block.windows
+    source, units = block.source, weights.shape[0]
+    inputs = Window(_tiles(window.outputs), _POINTS, window.start, _TILE)
+    outputs = Window(inputs.outputs, _TILE, 0, _TILE)
+    filters, taps = weights.detach().reshape(units, *block.column_shape), Window(1, 3, 0, 3)
+    blocks = [Block(point, (*others, Window(inputs.outputs))) for point in _to_points(source, inputs, _INPUTS)]
+    pairs = list(zip(blocks, _to_points(filters, taps, _TAPS), strict=True))
+
+    def weights_gradient(gradient: Tensor) -> Tensor:
+        slopes = zip(pairs, _to_points(gradient, outputs, _OUTPUTS), strict=True)
+        points = [own.correlated(slope).reshape(*share.shape) for (own, share), slope in slopes]
+        return _from_points(points, taps, _TAPS, 3).reshape(*weights.shape)
+
+    def source_gradient(gradient: Tensor) -> Tensor:
+        slopes = zip(pairs, _to_points(gradient, outputs, _OUTPUTS), strict=True)
+        points = [own.source_gradient(slope, share) for (own, share), slope in slopes]
+        return _from_points(points, inputs, _INPUTS, source.shape[_AXIS])
+
+    result = _from_points([own.times(share) for own, share in pairs], outputs, _OUTPUTS, window.outputs)
+    return result.with_gradient((weights, weights_gradient), (source, source_gradient))
+
+
+def _tiles(length: int) -> int:
+    return -(-length // _TILE)
+
+
+def _to_points(value: Tensor, window: Window, factors: Array) -> list[Tensor]:
+    """For each row of `factors`, that sum of the window's taps."""
+    taps = _read(value.detach(), [window.read_by(tap) for tap in range(window.taps)])
+    return [add_all(tap * float(factor) for factor, tap in zip(row, taps, strict=True) if factor) for row in factors]
+
+
+def _from_points(points: Sequence[Tensor], window: Window, factors: Array, length: int) -> Tensor:
+    """The transpose of `_to_points`, for an axis of this length."""
+    whole = -(-length // window.step) * window.step  # so that all phases have one shape, and share a kernel
+    phases, graph = window.phases(whole), points[0].graph
+    terms: dict[range, list[Tensor]] = {indexes: [] for indexes, _, _ in phases}
+    for row, point in zip(factors, points, strict=True):
+        uses = [
+            (indexes, float(factor), own.read_by(tap))
+            for indexes, taps, own in phases
+            for tap, factor in enumerate(row[taps])
+            if factor
+        ]
+        for (indexes, factor, _), part in zip(uses, _read(point, [span for *_, span in uses]), strict=True):
+            terms[indexes].append(part * factor)
+    *leading, _, features = points[0].shape
+    parts = [((*map(range, leading), indexes, range(features)), add_all(own).node) for indexes, own in terms.items()]
+    return Tensor(graph, graph.assemble((*leading, whole, features), parts)).slice(_AXIS, range(length))
+
+
+def _read(value: Tensor, spans: Sequence[range]) -> list[Tensor]:
+    """These indexes of the axis, with zeros outside it."""
+    leading, graph = tuple(map(range, value.shape[:_AXIS])), value.graph
+    hull = range(min(span[0] for span in spans), max(span[-1] for span in spans) + 1)
+    value, (*_, shift) = padded(value, [*leading, hull])
+    moved = (range(span.start + shift, span.stop + shift, span.step) for span in spans)
+    # Even the whole of a product is read through a view, or each sum would become the epilogue of a different one.
+    views = (View.of_region((*leading, span, range(value.shape[-1]))) for span in moved)
+    return [Tensor(graph, graph.view(value.node, view)) for view in views]
