@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from nnet.data.images import ImageOptions
 
 _LONGEST_SIDE = 2**14
+_LARGEST = 1e18  # so that a mean times a scale stays finite in single precision
 
 
 def _parse_mean(_context: click.Context, _parameter: click.Parameter, text: str) -> tuple[float, ...]:
@@ -20,7 +21,7 @@ def _parse_mean(_context: click.Context, _parameter: click.Parameter, text: str)
         values = tuple(map(float, text.split(","))) if text else ()
     except ValueError:
         values = (math.nan,)
-    if not all(abs(value) < 1e30 for value in values):
+    if not all(abs(value) <= _LARGEST for value in values):
         raise NnetError(f"--mean={text} is neither a number nor three, such as 123.7,116.3,103.5")
     return values
 
@@ -35,7 +36,13 @@ image_options = group(
     option("mirror", False, "Swap left and right in a random half of the images."),
     option("mean", "", "Subtract this from each pixel: one number, or one for each channel.", callback=_parse_mean),
     option("mean-image", "", "Subtract this image file instead, before cropping."),
-    option("scale", 1.0, "Factor on the pixels, which run from 0 to 255, after subtracting the mean."),
+    option(
+        "scale",
+        1.0,
+        "Factor on the pixels, which run from 0 to 255, after subtracting the mean.",
+        minimum=-_LARGEST,
+        maximum=_LARGEST,
+    ),
     option("rand-skip", 0, "Start at a random one of the list's first this many images.", minimum=0),
     option("image-cache-mb", 1024, "Megabytes of decoded images to keep for later epochs.", minimum=0),
 )

@@ -3,13 +3,16 @@
 import io
 import os
 import re
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnet.errors import NnetError, located
 from nnet.io.files import input_name, read_lines
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 Pixels = NDArray[np.uint8]  # [width, height, channels], since a column of the image is a frame
 
@@ -53,11 +56,11 @@ class Decoder:
 
     def __init__(self, size: tuple[int, int] | None, color: bool, bgr: bool) -> None:
         try:
-            from PIL import Image
+            import PIL.Image
         except ImportError as error:
             advice = "install the 'images' extra, with `pip install '.[images]'` in the checkout"
             raise NnetError(f"reading images needs Pillow ({error}): {advice}") from None
-        self._pillow, self._size, self._color, self._bgr = Image, size, color, bgr
+        self._pillow, self._size, self._color, self._bgr = PIL.Image, size, color, bgr
 
     def pixels(self, path: str) -> Pixels:
         try:
@@ -70,7 +73,7 @@ class Decoder:
         except self._pillow.UnidentifiedImageError:
             raise NnetError(f"cannot decode {path!r}: it is not an image of a known format") from None
         except Exception as error:  # Each of Pillow's formats reports damage with exceptions of its own choice.
-            raise NnetError(f"cannot decode {path!r}: {error or type(error).__name__}") from None
+            raise NnetError(f"cannot decode {path!r}: {str(error) or type(error).__name__}") from None
         if pixels.ndim == 2:
             pixels = pixels[:, :, None].repeat(3 if self._color else 1, axis=2)
         elif not self._color:
@@ -83,7 +86,7 @@ class Decoder:
         """[height, width] of grey, or [height, width, 3] of red, green and blue."""
         pillow = self._pillow
         pillow.open(io.BytesIO(content)).verify()  # Loading alone skips a PNG's checksums.
-        image: pillow.Image = pillow.open(io.BytesIO(content))  # type: ignore[name-defined]
+        image: Image = pillow.open(io.BytesIO(content))
         if image.mode in ("I", "F"):
             raise ValueError("its samples have 32 bits, and so no known range")
         if image.mode.startswith("I;16"):
