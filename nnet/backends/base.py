@@ -1,8 +1,9 @@
 """What every backend offers: buffers, and running programs over them."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,9 +14,20 @@ from nnet.tensor.operations import Array
 from nnet.tensor.pattern import Pattern
 from nnet.tensor.program import Buffer, Host, Operand, Program
 
-# Runs the instructions that the flags select. It must not refer to its Program, or that is never freed.
-Executable = Callable[[frozenset[str]], None]
+if TYPE_CHECKING:
+    from nnet.backends.profile import Profile
+
+# Gives the calls that run the instructions that the flags select. It must not refer to its Program, or that is never
+# freed.
+Executable = Callable[[frozenset[str]], Sequence[Callable[[], None]]]
 DeviceArray = Any  # a flat array in the backend's memory
+
+_FENCE = Buffer("fence", ())
+
+
+def call_each(calls: Sequence[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
 
 
 class Backend(ABC):
@@ -23,6 +35,8 @@ class Backend(ABC):
 
     # About how many frames to compute at once, when that is free to choose.
     batch_frames = 32768
+    # While this is set, it times the runs of all backends.
+    profile: ClassVar["Profile | None"] = None
 
     def __init__(self, dtype: DTypeLike = np.float32) -> None:
         self.dtype = np.dtype(dtype)
@@ -56,12 +70,27 @@ class Backend(ABC):
             self._executables.clear()
             self._arena, self._arena_size = None, -1
             self._arena, self._arena_size = self._allocate(program.arena_size), program.arena_size
-        if program not in self._executables:
-            self._executables[program] = self._link(program)
-        self._executables[program](flags)
+        if self.profile and program.origins:
+            self.profile.run(program, flags, self._timed)
+        else:
+            call_each(self._calls(program, flags))
         for variable, complaint in program.checks:
             if (value := self.read(variable).item()) != -np.inf:
                 raise NnetError(complaint(value))
+
+    def _calls(self, program: Program, flags: frozenset[str]) -> Sequence[Callable[[], None]]:
+        if program not in self._executables:
+            self._executables[program] = self._link(program)
+        return self._executables[program](flags)
+
+    def _timed(self, program: Program, flags: frozenset[str]) -> float:
+        """The seconds of a run, without compiling. A read waits for all the work that was queued."""
+        calls = self._calls(program, flags)
+        self.read(_FENCE)
+        start = time.perf_counter()
+        call_each(calls)
+        self.read(_FENCE)
+        return time.perf_counter() - start
 
     def write(self, variable: Buffer, values: Array | float) -> None:
         self._upload(self._array(variable), np.reshape(values, variable.size))

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from nnet.backends.base import Executable, HostBackend
+from nnet.backends.base import Executable, HostBackend, call_each
 from nnet.tensor.operations import ELEMENTWISE, REDUCTIONS, Array
 from nnet.tensor.program import Host, IndexedSum, Instruction, Kernel, Loop, Operand, Product, Program
 
@@ -13,7 +13,7 @@ from nnet.tensor.program import Host, IndexedSum, Instruction, Kernel, Loop, Ope
 class ReferenceBackend(HostBackend):
     def _link(self, program: Program) -> Executable:
         calls = [self._link_instruction(instruction, program) for instruction in program.instructions]
-        selected, arena = Program(program.instructions).selected, self._arena
+        selected, arena = Program(program.instructions).selected, self._arena[: program.arena_size]
 
         def execute(flags: frozenset[str]) -> None:
             arena[...] = np.nan  # so that reading scratch memory before writing it shows
@@ -21,7 +21,7 @@ class ReferenceBackend(HostBackend):
                 for position in selected(flags):
                     calls[position]()
 
-        return execute
+        return lambda flags: [partial(execute, flags)]
 
     def _link_instruction(self, instruction: Instruction, program: Program) -> Callable[[], None]:
         def view(operand: Operand) -> Array:
@@ -33,7 +33,7 @@ class ReferenceBackend(HostBackend):
         if isinstance(instruction, Host):
             return self._link_host(instruction, program)
         if isinstance(instruction, Loop):
-            return partial(_call_each, [self._link_instruction(work, program) for work in instruction.unrolled()])
+            return partial(call_each, [self._link_instruction(work, program) for work in instruction.unrolled()])
         if isinstance(instruction, IndexedSum):
             tables = [view(table) if table else None for table in instruction.tables]
             return partial(
@@ -47,11 +47,6 @@ class ReferenceBackend(HostBackend):
         return finish
 
 
-def _call_each(calls: list[Callable[[], None]]) -> None:
-    for call in calls:
-        call()
-
-
 def _fold_terms(work: IndexedSum, factors: list[Array], tables: list[Array | None], output: Array) -> None:
     outer, inner, own = np.indices(work.shape[:3])
     rows = [own if table is None else np.broadcast_to(table[..., 0], own.shape).astype(int) for table in tables]
@@ -59,8 +54,13 @@ def _fold_terms(work: IndexedSum, factors: list[Array], tables: list[Array | Non
     terms = np.ones((kept.sum(), work.shape[3]), output.dtype)
     for factor, read in zip(factors, rows, strict=False):
         terms *= np.broadcast_to(factor, (*work.shape[:2], *factor.shape[2:]))[outer[kept], inner[kept], read[kept]]
-    output[...] = REDUCTIONS[work.reduction][1]
-    (np.add if work.reduction == "sum" else np.maximum).at(output, (outer[kept], inner[kept], rows[-1][kept]), terms)
+    targets = outer[kept], inner[kept], rows[-1][kept]
+    if not work.in_place:
+        output[...] = REDUCTIONS[work.reduction][1]
+    if work.reduction == "last":
+        output[targets] = terms
+    else:
+        (np.add if work.reduction == "sum" else np.maximum).at(output, targets, terms)
 
 
 def _sum_product(product: Product, left: Array, right: Array) -> Array:

@@ -8,7 +8,7 @@ from nnet.compiler.storage import Storage, loop_shape, trimmed
 from nnet.tensor.graph import Cycle, Graph, Node
 from nnet.tensor.operations import REDUCTIONS
 from nnet.tensor.pattern import Shape
-from nnet.tensor.program import Buffer, Guard
+from nnet.tensor.program import Buffer, Guard, Origin
 
 _MOST_KERNEL_OUTPUTS = 8
 _SMALL_KERNEL = 8192
@@ -18,13 +18,14 @@ _ALIASES = ("buffer", "view", "reshape")
 class Group:
     """The nodes that one instruction computes. Groups run in the order of their `position`."""
 
-    __slots__ = ("cycle", "guard", "members", "position", "reduced", "shape")
+    __slots__ = ("cycle", "guard", "members", "origins", "position", "reduced", "shape")
 
     def __init__(self, position: tuple[int, int], shape: Shape | None, guard: Guard, cycle: Cycle | None) -> None:
         self.position, self.guard, self.cycle = position, guard, cycle
         self.shape = shape  # of the loops, or None if this is no kernel and takes no more members
         self.reduced: Shape | None = None  # the shape that all of its reductions fold to
         self.members: list[Node] = []
+        self.origins: set[Origin] = set()
 
 
 # An earlier group, and whether the later work touches only the element that the group has at the same index.
@@ -62,25 +63,27 @@ class Fusion:
         elif node not in self._storage.inlined:
             self._add(node)
 
-    def _leaves(self, node: Node) -> list[Node]:
-        """The stored nodes that computing this one reads."""
-        leaves, seen, pending = [], set(), list(node.sources)
+    def _leaves(self, node: Node) -> tuple[list[Node], set[Origin]]:
+        """The stored nodes that computing this one reads, and the origins of the work between."""
+        leaves, seen, pending, origins = [], set(), list(node.sources), {node.origin}
         while pending:
             source = pending.pop()
             if source not in seen:
                 seen.add(source)
                 if source in self._storage.inlined:
                     pending += source.sources
+                    if source.sources:  # a scalar belongs to all who use it
+                        origins.add(source.origin)
                 else:
                     leaves.append(source)
-        return leaves
+        return leaves, origins
 
     def _add(self, node: Node) -> None:
         storage, producers, cycle = self._storage, self._producers, self._storage.cycles.get(node)
-        is_kernel = node.operation not in ("indexed", "host") and node not in storage.products
+        is_kernel = node.operation not in ("indexed", "fold", "host") and node not in storage.products
         shape = loop_shape(node) if is_kernel else None
         reduced = trimmed(node.shape) if node.operation in REDUCTIONS else None
-        leaves = self._leaves(node)
+        leaves, purposes = self._leaves(node)
         full_size = [leaf for leaf in leaves if trimmed(leaf.shape) == shape]
         dependencies = [
             (producers[leaf], leaf in full_size and leaf.operation not in _ALIASES and leaf.operation not in REDUCTIONS)
@@ -118,6 +121,7 @@ class Fusion:
             self.groups.append(group)
 
         group.members.append(node)
+        group.origins |= purposes
         if reduced is not None:
             group.reduced = reduced
         producers[node] = group
@@ -135,6 +139,8 @@ class Fusion:
 def _written_variables(node: Node) -> tuple[Buffer, ...]:
     if node.operation == "host":
         return tuple(node.attribute[1])
+    if node.operation == "fold":
+        return (node.attribute[1],)
     if node.operation == "write" and node.attribute[0].buffer.kind == "variable":
         return (node.attribute[0].buffer,)
     return ()

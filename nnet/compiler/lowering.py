@@ -15,6 +15,7 @@ from nnet.tensor.program import (
     Instruction,
     Kernel,
     Operand,
+    Origin,
     Product,
     Program,
     Result,
@@ -28,11 +29,15 @@ def lower(graph: Graph) -> Program:
     storage = Storage(graph)
     fusion = Fusion(graph, storage)
     instructions: list[Instruction] = []
-    for cycle, groups in groupby(fusion.groups, lambda group: group.cycle):
+    origins: list[set[Origin]] = []
+    for cycle, run in groupby(fusion.groups, lambda group: group.cycle):
+        groups = list(run)
+        each = [group.origins for group in groups]
+        origins += [set().union(*each)] if cycle else each
         own = [_instruction(group, storage, fusion.loaded) for group in groups]
         instructions += [cut_into_steps(own, cycle)] if cycle else map(compress, own)
     instructions = reuse_step_memory(instructions)
-    return Program(instructions, *plan_memory(instructions), graph.dtype, graph.checks)
+    return Program(instructions, *plan_memory(instructions), graph.dtype, graph.checks, origins)
 
 
 def _instruction(group: Group, storage: Storage, loaded: set[Node]) -> Instruction:
@@ -46,6 +51,10 @@ def _instruction(group: Group, storage: Storage, loaded: set[Node]) -> Instructi
         tables = tuple([next(places) if has_table else None for has_table in has_tables])
         shape = (*node.shape[:2], (tables[0] or factors[0]).pattern.dims[2], node.shape[3])
         return IndexedSum(shape, factors, tables, storage.place(node), reduction, group.guard)
+    if node.operation == "fold":
+        (reduction, variable, _), (terms, table) = node.attribute, map(storage.place, node.sources)
+        output = Operand(variable, Pattern.contiguous((1, 1, *variable.shape)))
+        return IndexedSum(terms.pattern.dims, (terms,), (None, table), output, reduction, in_place=True)
     if node.operation == "host":
         return Host(node.attribute[0], tuple(map(storage.place, node.sources)), node.attribute[1], group.guard)
 

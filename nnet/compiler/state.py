@@ -1,26 +1,13 @@
 """The buffers that hold a network's parameters and statistics while programs run."""
 
-from collections.abc import Iterator, Mapping
-
 import numpy as np
 
 from nnet.backends.base import Backend
-from nnet.components.base import Component
 from nnet.errors import NnetError
+from nnet.model.chains import member_name, parts_of, synchronize, ties
 from nnet.model.network import Network
 from nnet.tensor.pattern import Shape
 from nnet.tensor.program import Buffer
-
-
-def member_name(component: str, member: int) -> str:
-    """No component's own name has a slash."""
-    return f"{component}/{member}"
-
-
-def _with_members(components: Mapping[str, Component]) -> Iterator[tuple[str, Component]]:
-    for name, component in components.items():
-        yield name, component
-        yield from _with_members({member_name(name, at): member for at, member in enumerate(component.members())})
 
 
 class NetworkState:
@@ -28,14 +15,16 @@ class NetworkState:
 
     def __init__(self, network: Network, trainable: bool = False) -> None:
         self.network, self._trainable = network, trainable
-        self.components = dict(_with_members(network.components))
+        self.components = {part.name: part.component for part in parts_of(network.components)}
+        self.ties = ties(network)
         self.seed = Buffer("seed", ())  # an integer below 2^24, from which all of a run's random numbers follow
         self.warnings: set[str] = set()
         self._buffers: dict[tuple[str, str], Buffer] = {}
 
-    def member(self, component: str, position: int) -> str:
-        """The name in `components` of a component's member."""
-        return member_name(component, position)
+    def member(self, component: str, index: int) -> str:
+        """The name in `components` of a chain's member, or of the one that stands for it if it is tied."""
+        name = member_name(component, index + 1)
+        return self.ties[name].name if name in self.ties else name
 
     def parameter(self, component: str, name: str) -> Buffer:
         if (component, name) not in self._buffers:
@@ -61,3 +50,4 @@ class NetworkState:
             owner = self.components[component]
             saved = value.astype(np.float32)
             setattr(owner, name, saved if name in owner.parameters() else saved.ravel() if saved.ndim else float(saved))
+        synchronize(self.network)

@@ -210,7 +210,9 @@ class UpdatableComponent(Component, abstract=True):
     l2_regularize = real(0.0, allowed=NON_NEGATIVE, in_file=InFile.IF_SET)
     learning_rate = real(single_precision(0.001), allowed=NON_NEGATIVE, in_file=InFile.NEWER)
 
-    info_entries = "input-dim output-dim learning-rate is-gradient? l2-regularize? learning-rate-factor? max-change?"
+    info_entries = (
+        "input-dim output-dim learning-rate is-gradient? l2-regularize? learning-rate-factor? max-change? weight-decay?"
+    )
 
     def preconditioning(self) -> Sequence[Preconditioning]:
         """The parameters that train with natural gradient, and how. It is ignored if `is_gradient` is set."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from nnet.components.base import UpdatableComponent
 from nnet.components.config_line import ConfigLine, parse_integer, parse_real
-from nnet.components.fields import DIMENSION, Allowed, Array
+from nnet.components.fields import DIMENSION, NON_NEGATIVE, Allowed, Array, InFile, real
 from nnet.components.preconditioning import Estimate, Preconditioning
 from nnet.components.scope import Scope
 from nnet.errors import NnetError
@@ -25,6 +25,8 @@ class MatrixComponent(UpdatableComponent, abstract=True):
 
     Each subclass declares the options that its files hold; the others keep the values below.
     """
+
+    weight_decay = real(0.0, allowed=NON_NEGATIVE, in_file=InFile.IF_SET)  # an extension; it spares the bias
 
     weights: Array
     bias: Array = np.zeros(0, np.float32)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from io import BufferedIOBase
+from itertools import chain
+from typing import cast
 
 from nnet.errors import NnetError
-from nnet.io.files import input_name, open_output, read_lines
+from nnet.io.files import input_name, open_input, open_output, read_lines
 from nnet.io.text import encode_word
 
 # Networks read symbols as single-precision numbers, which are exact below this.
 _MOST_SYMBOLS = 2**24
+_PIECE_BYTES = 1 << 16
 
 
 class SymbolTable:
@@ -76,6 +81,26 @@ def read_sentences(rxfilename: str) -> list[tuple[str, list[str]]]:
     """For each line that is not blank, its place ("text: line 3") and its symbols."""
     name, lines = input_name(rxfilename), map(split_symbols, read_lines(rxfilename))
     return [(f"{name}: line {number}", symbols) for number, symbols in enumerate(lines, 1) if symbols]
+
+
+def arriving_sentences(rxfilename: str) -> Iterator[list[tuple[str, list[str]]]]:
+    """The same in batches, each of all the lines that have arrived. No line waits for a later one."""
+    name, number, unfinished = input_name(rxfilename), 0, b""
+    with open_input(rxfilename) as stream:
+        pieces = iter(partial(cast(BufferedIOBase, stream).read1, _PIECE_BYTES), b"")
+        for piece in chain(pieces, [b"\n"]):
+            *lines, unfinished = (unfinished + piece).split(b"\n")
+            batch = []
+            for line in lines:
+                number += 1
+                try:
+                    symbols = split_symbols(line.decode("utf-8-sig"))
+                except UnicodeDecodeError:
+                    raise NnetError(f"{name}: line {number} is not UTF-8 text") from None
+                if symbols:
+                    batch.append((f"{name}: line {number}", symbols))
+            if batch:
+                yield batch
 
 
 def split_symbols(line: str) -> list[str]:

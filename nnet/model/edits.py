@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from itertools import zip_longest
 from typing import TypeVar
 
 import numpy as np
@@ -22,7 +23,10 @@ from nnet.components.config_line import (
     suggestion,
 )
 from nnet.components.fields import NON_NEGATIVE, POSITIVE, PROPORTION, Allowed
+from nnet.components.weights import MatrixComponent
 from nnet.errors import NnetError, located
+from nnet.model.chain_edits import CHAIN_DIRECTIVES, Directive
+from nnet.model.chains import check_chains, parts_of, synchronize, ties
 from nnet.model.config import config_lines
 from nnet.model.low_rank import apply_svd, reduce_rank
 from nnet.model.making import make_component, training_options
@@ -36,13 +40,19 @@ _AT_MOST_ONE = Allowed("at most 1", lambda value: value <= 1)
 
 
 def apply_edits(network: Network, lines: Iterable[str]) -> None:
-    for place, line in config_lines(lines):
+    """Between two edits of chains, a chain may be empty or not fit its neighbours."""
+    synchronize(network)
+    directives = list(config_lines(lines))
+    for (place, line), following in zip_longest(directives, (line.keyword for _, line in directives[1:])):
         with located(place):
             if line.keyword not in _DIRECTIVES:
                 raise NnetError(f"unknown directive {quoted(line.keyword)}{suggestion(line.keyword, _DIRECTIVES)}")
             _DIRECTIVES[line.keyword](network, line)
             line.finish()
-            network.check()
+            synchronize(network)
+            if line.keyword not in CHAIN_DIRECTIVES or following not in CHAIN_DIRECTIVES:
+                check_chains(network)
+                network.check()
 
 
 def repeated_to_block(network: Network) -> None:
@@ -81,20 +91,40 @@ def _components(network: Network, line: ConfigLine, kind: type[C], field: str | 
     return {name: candidates[name] for name in names}
 
 
+def _layers(network: Network, line: ConfigLine, kind: type[C], always_members: bool = False) -> list[C]:
+    """The same, but a pattern with a slash selects members too. For a tied one, it gives the one that stands for it."""
+    pattern, tied = line.get("name", str, "*"), ties(network)
+    candidates = {
+        name: tied[name].component if name in tied else component
+        for name, component, _ in parts_of(network.components)
+        if always_members or "/" in pattern or name in network.components
+    }
+    layers = {name: layer for name, layer in candidates.items() if isinstance(layer, kind)}
+    return [layers[name] for name in _matching(layers, pattern, f"component that {line.keyword} applies to")]
+
+
 def _set_learning_rate(network: Network, line: ConfigLine) -> None:
     rate = NON_NEGATIVE.check("learning-rate", line.require("learning-rate", parse_real))
-    selected = _components(network, line, UpdatableComponent)
-    for component in selected.values():
+    selected = _layers(network, line, UpdatableComponent)
+    for component in selected:
         component.set_learning_rate(rate)
     logger.info("Set learning rates for %d components.", len(selected))
 
 
 def _set_learning_rate_factor(network: Network, line: ConfigLine) -> None:
     factor = NON_NEGATIVE.check("learning-rate-factor", line.require("learning-rate-factor", parse_real))
-    selected = _components(network, line, UpdatableComponent)
-    for component in selected.values():
+    selected = _layers(network, line, UpdatableComponent)
+    for component in selected:
         component.learning_rate_factor = factor
     logger.info("Set learning rate factors for %d components.", len(selected))
+
+
+def _set_weight_decay(network: Network, line: ConfigLine) -> None:
+    decay = NON_NEGATIVE.check("weight-decay", line.require("weight-decay", parse_real))
+    selected = _layers(network, line, MatrixComponent, always_members=True)
+    for component in selected:
+        component.weight_decay = decay
+    logger.info("Set weight decay for %d components.", len(selected))
 
 
 def _set_dropout_proportion(network: Network, line: ConfigLine) -> None:
@@ -161,7 +191,8 @@ def _remove_orphans(network: Network, line: ConfigLine) -> None:
     _remove_orphan_components(network, line)
 
 
-_DIRECTIVES: dict[str, Callable[[Network, ConfigLine], None]] = {
+_DIRECTIVES: dict[str, Directive] = {
+    **CHAIN_DIRECTIVES,
     "apply-svd": _apply_svd,
     "convert-to-fixed-affine": _convert_to_fixed_affine,
     "reduce-rank": _reduce_rank,
@@ -173,4 +204,5 @@ _DIRECTIVES: dict[str, Callable[[Network, ConfigLine], None]] = {
     "set-dropout-proportion": _set_dropout_proportion,
     "set-learning-rate": _set_learning_rate,
     "set-learning-rate-factor": _set_learning_rate_factor,
+    "set-weight-decay": _set_weight_decay,
 }

@@ -24,10 +24,10 @@ class Tensor:
     A tensor is `tracked` if gradients flow to it; `parents` then says where they flow next.
     """
 
-    __slots__ = ("graph", "node", "parents", "serial", "tracked")
+    __slots__ = ("graph", "layer", "node", "parents", "serial", "tracked")
 
     def __init__(self, graph: Graph, node: Node, parents: Iterable[tuple["Tensor", Rule]] = ()) -> None:
-        self.graph, self.node, self.serial = graph, node, next(_serials)
+        self.graph, self.node, self.serial, self.layer = graph, node, next(_serials), graph.origin.layer
         self.parents = [(parent, rule) for parent, rule in parents if parent.tracked]
         self.tracked: bool = bool(self.parents)
 
@@ -302,9 +302,15 @@ def add_all(terms: Iterable[Tensor]) -> Tensor:
     return sum(others, first)
 
 
+class _Gradients(dict[Tensor, Tensor]):
+    def __missing__(self, tensor: Tensor) -> Tensor:
+        """No gradient reaches it."""
+        return tensor.constant(0).broadcast(tensor.shape)
+
+
 def differentiate(seeds: Iterable[tuple[Tensor, Tensor]]) -> dict[Tensor, Tensor]:
     """From the gradients of some tensors, the gradient of every tracked tensor that they depend on."""
-    gradients: dict[Tensor, Tensor] = {}
+    gradients = _Gradients()
 
     def accumulate_into(tensor: Tensor, gradient: Tensor) -> None:
         gradients[tensor] = gradients[tensor] + gradient if tensor in gradients else gradient
@@ -319,7 +325,8 @@ def differentiate(seeds: Iterable[tuple[Tensor, Tensor]]) -> dict[Tensor, Tensor
                 reached.add(parent)
                 frontier.append(parent)
     for tensor in sorted(reached, key=lambda tensor: -tensor.serial):
-        for parent, rule in tensor.parents:
-            # Only the marker that opens the derivative of a scan has no gradient yet, and its rules take none.
-            accumulate_into(parent, rule(gradients.get(tensor, tensor)))
+        with tensor.graph.within(tensor.layer, "backward"):
+            for parent, rule in tensor.parents:
+                # Only the marker that opens the derivative of a scan has no gradient yet, and its rules take none.
+                accumulate_into(parent, rule(gradients.get(tensor, tensor)))
     return gradients

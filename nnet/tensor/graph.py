@@ -49,7 +49,8 @@ class Node:
 
     scalar (a float), buffer (a Buffer; its sources are the writes that gave it this value), view (a View),
     reshape, product, indexed (the reduction, and which of the factors and the result have a table), write (an
-    Operand, and a flag or None), host (a function, the variables it writes, and a flag).
+    Operand, and a flag or None), host (a function, the variables it writes, and a flag), fold (a reduction, the
+    variable whose rows it changes, and no flag).
     """
 
     __slots__ = ("attribute", "number", "operation", "origin", "shape", "sources")
@@ -81,6 +82,7 @@ class Graph:
         self.side_work_start: int | None = None
         self.checks: list[Check] = []
         self.origin = Origin()  # of the nodes that are being made
+        self._ranks: dict[str, int] = {}
         self._known: dict[object, Node] = {}
         self._values: dict[Buffer, Node] = {}
         # Activations that were joined side by side. Work on them is done on their parts, so most are never built.
@@ -93,7 +95,7 @@ class Graph:
     @contextmanager
     def within(self, layer: str, phase: str = "forward") -> Iterator[None]:
         """A profile charges what is made inside to this layer."""
-        outer, self.origin = self.origin, Origin(layer, phase)
+        outer, self.origin = self.origin, Origin(layer, phase, self._ranks.setdefault(layer, len(self._ranks)))
         try:
             yield
         finally:
@@ -312,6 +314,10 @@ class Graph:
         if prod(broadcast_shape([value.shape, variable.shape])) != variable.size:
             raise ValueError(f"cannot assign {value.shape} to {variable.name} of shape {variable.shape}")
         self._record(self._new("write", (value,), variable.shape, (Operand.whole(variable), when)), [variable])
+
+    def fold_into(self, variable: Buffer, reduction: str, terms: Node, table: Node) -> None:
+        """An `IndexedSum` in place, of terms [1, 1, terms, width] into a variable [rows, width]."""
+        self._record(self._new("fold", (terms, table), (), (reduction, variable, None)), [variable])
 
     def host(
         self, function: Callable[..., Sequence[Array]], inputs: Sequence[Node], outputs: Sequence[Buffer], when: str

@@ -10,6 +10,7 @@ import numpy as np
 
 from nnet.tensor.expression import Rule, Tensor
 from nnet.tensor.operations import Array
+from nnet.tensor.program import Buffer
 
 
 class Picked(NamedTuple):
@@ -64,6 +65,22 @@ def look_up(matrix: Tensor, numbers: Tensor, owner: str) -> Lookup:
     # The first axis stays apart, as a recurrence needs.
     rows = take(matrix.detach().reshape(1, 1, count, width), safe.reshape(numbers.shape[0], 1, -1, 1))
     return Lookup(rows.reshape(*numbers.shape, width).with_gradient((matrix, rule)), table)
+
+
+def add_to_rows(matrix: Buffer, terms: Tensor, table: Tensor) -> None:
+    """Add each of the terms [1, 1, terms, width] to its row of a variable, and touch no other row."""
+    terms.graph.fold_into(matrix, "sum", terms.node, table.node)
+
+
+def merge_repeats(terms: Tensor, table: Tensor, notes: Buffer) -> Tensor:
+    """The terms, with all those of one row added into the last of them, and zeros in the place of the others.
+
+    `notes` is a variable [rows, 1] to work in. Its contents do not matter, so it is never cleared.
+    """
+    count = terms.shape[2]
+    terms.graph.fold_into(notes, "last", terms.constant(np.arange(count).reshape(table.shape)).node, table.node)
+    lasts = take(Tensor.read(terms.graph, notes).reshape(1, 1, -1, 1), table)
+    return indexed_sum([Picked(terms)], (table < 0).choose(-1, lasts), count)
 
 
 def _folded(reduction: str, factors: Sequence[Picked], table: Tensor | None, rows: int) -> Tensor:

@@ -1,6 +1,7 @@
 """A `Program` as text for people."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from nnet.tensor.program import Buffer, IndexedSum, Instruction, Kernel, Loop, Operand, Product, Program, operands
 
@@ -17,6 +18,13 @@ def list_program(program: Program) -> str:
         guard = f" when {' or '.join(sorted(instruction.when))}" if instruction.when else ""
         lines += [f"{position}: {heading}{guard}", *(f"    {line}" for line in body)]
     return "\n".join(lines) + "\n"
+
+
+def aligned(rows: Sequence[Sequence[str]], text_columns: int = 1) -> list[str]:
+    """The lines of a table. The first columns are aligned on the left, and the others on the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    formats = [f"{'<' if at < text_columns else '>'}{width}" for at, width in enumerate(widths)]
+    return ["  ".join(map(format, row, formats)) for row in rows]
 
 
 def _name(operand: Operand, names: dict[Buffer, str]) -> str:
@@ -41,7 +49,8 @@ def _describe(instruction: Instruction, names: dict[Buffer, str]) -> tuple[str, 
             _name(operand, names) + (f" at {_name(table, names)}" if table else "")
             for operand, table in zip((*instruction.factors, instruction.output), instruction.tables, strict=True)
         )
-        return f"indexed {list(instruction.shape)}", [f"{output} = {instruction.reduction}({' * '.join(terms)})"]
+        heading = f"indexed {list(instruction.shape)}" + " in place" * instruction.in_place
+        return heading, [f"{output} = {instruction.reduction}({' * '.join(terms)})"]
     inputs = ", ".join(_name(operand, names) for operand in instruction.inputs)
     return "host", [f"{', '.join(buffer.name for buffer in instruction.outputs)} = host({inputs})"]
 

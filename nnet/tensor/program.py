@@ -1,6 +1,6 @@
 """What the compiler makes and every backend runs: a list of instructions over flat buffers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple, TypeVar, cast
@@ -116,6 +116,9 @@ class IndexedSum(NamedTuple):
     The product is folded into a row of the output, which starts as the reduction's empty value. `tables` name the
     rows, one for each factor and then one for the output. A table is [outer, inner, terms, 1]; None is the term's own
     number; a negative entry drops the term. All patterns have four axes, and only the output may not broadcast.
+
+    `in_place`, the output has a table and starts as it is, so the cost does not depend on its size. The reduction may
+    then be "last", which keeps the last of a row's terms.
     """
 
     shape: Shape
@@ -124,6 +127,7 @@ class IndexedSum(NamedTuple):
     output: Operand
     reduction: str = "sum"
     when: Guard = None
+    in_place: bool = False
 
 
 Work = Kernel | Product | IndexedSum
@@ -173,10 +177,14 @@ class Check(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """What some work is for. `layer` is empty outside the network, and `phase` is forward, backward or update."""
+    """What some work is for. `layer` is empty outside the network, and `phase` is forward, backward or update.
+
+    `rank` puts a graph's layers in the order in which they were first met.
+    """
 
     layer: str = ""
     phase: str = "forward"
+    rank: int = 0
 
 
 class Program:
@@ -189,9 +197,11 @@ class Program:
         arena_size: int = 0,
         dtype: DTypeLike = np.float32,
         checks: Sequence[Check] = (),
+        origins: Sequence[Set[Origin]] = (),
     ) -> None:
         self.instructions, self.offsets, self.arena_size = instructions, offsets or {}, arena_size
         self.dtype, self.checks = np.dtype(dtype), checks
+        self.origins = origins  # of the work in each instruction, if known
 
     def selected(self, flags: frozenset[str]) -> list[int]:
         """The positions of the instructions that run under these flags."""

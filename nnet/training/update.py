@@ -1,15 +1,19 @@
-"""Kaldi's update rule: l2, momentum, max-change for each component and overall, and the orthonormal constraint."""
+"""Kaldi's update rule: l2, momentum, max-change for each component and overall, and the orthonormal constraint.
+
+It adds weight decay that spares biases, and changes only those rows of a table that the minibatch read.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from nnet.compiler.state import NetworkState
-from nnet.compiler.tracing import Trace
+from nnet.compiler.tracing import Trace, Use
 from nnet.components.base import UpdatableComponent
 from nnet.components.weights import MatrixComponent
 from nnet.tensor.expression import Tensor, add_all, concatenate
 from nnet.tensor.graph import Graph
+from nnet.tensor.indexing import add_to_rows, merge_repeats
 from nnet.tensor.program import Buffer
 from nnet.training.natural_gradient import NaturalGradient, Observations, summed_gradients
 
@@ -21,6 +25,13 @@ class Update(NamedTuple):
 
     factors: Tensor
     observations: Observations
+
+
+class _Change(NamedTuple):
+    """Of one parameter. With `rows`, the values are [1, 1, terms, width], and no two nonzero terms have one row."""
+
+    values: Tensor
+    rows: Tensor | None = None
 
 
 class UpdateRule:
@@ -35,6 +46,7 @@ class UpdateRule:
             name: component
             for name, component in state.components.items()
             if isinstance(component, UpdatableComponent) and component.learning_rate and component.parameters()
+            if name not in state.ties
         }
         rates = [component.learning_rate for component in self.components.values()]
         self.learning_rates = Buffer.holding("learning_rates", np.array(rates))
@@ -49,57 +61,97 @@ class UpdateRule:
             for attribute, array in component.parameters().items()
             if momentum
         }
+        self._row_notes: dict[Buffer, Buffer] = {}
 
     def apply(self, trace: Trace, gradients: dict[Tensor, Tensor], step_scale: Tensor, l2_scale: Tensor) -> Update:
         """Add the update to the graph. The step is limited first, and then multiplied by `step_scale`."""
         graph = trace.graph
         observations: Observations = {}
-        changes: dict[str, dict[str, Tensor]] = {}
-        for number, (name, component) in enumerate(self.components.items()):
-            rate = Tensor.read(graph, self.learning_rates).slice(0, range(number, number + 1))
-            directions = []
-            if uses := trace.uses.get(name):
-                plain = list(component.parameters())
-                for natural_gradient in self._natural_gradients.get(name, ()):
-                    directions += natural_gradient.precondition(uses, gradients, observations)
-                    plain = [attribute for attribute in plain if attribute not in natural_gradient.parameters]
-                directions.append((summed_gradients(uses, gradients, plain), rate.constant(1)))
-            changes[name] = {}
-            for attribute in component.parameters():
-                terms = [own[attribute] * (rate * factor) for own, factor in directions if attribute in own]
-                if component.l2_regularize and name in self._state.network.components:
-                    terms.append(
-                        self._read(graph, name, attribute) * (rate * l2_scale * (-2 * component.l2_regularize))
-                    )
-                if self._momentum:
-                    terms.append(Tensor.read(graph, self._velocities[name, attribute]))
-                if terms:
-                    changes[name][attribute] = add_all(terms)
+        changes: dict[str, dict[str, _Change]] = {}
+        for number, name in enumerate(self.components):
+            with graph.within(name, "update"):
+                rate = Tensor.read(graph, self.learning_rates).slice(0, range(number, number + 1))
+                uses = [use for use in trace.uses.get(name, ()) if gradients.keys() & use.parameters.values()]
+                changes[name] = self._changes(name, uses, gradients, rate, l2_scale, observations)
 
-        factors, overall = self._limit(changes, step_scale)
-        is_finite = overall > 0
-        scales = factors * (overall * step_scale * (1 - self._momentum))
+        with graph.within("", "update"):
+            factors, overall = self._limit(changes, step_scale)
+            is_finite = overall > 0
+            scales = factors * (overall * step_scale * (1 - self._momentum))
         for number, (name, own) in enumerate(changes.items()):
-            for attribute, change in own.items():
-                step = is_finite.choose(change * scales.slice(0, range(number, number + 1)), 0)
-                (self._read(graph, name, attribute) + step).store(self._state.parameter(name, attribute))
-                if self._momentum:
-                    is_finite.choose(change * self._momentum, 0).store(self._velocities[name, attribute])
+            with graph.within(name, "update"):
+                for attribute, change in own.items():
+                    self._move(name, attribute, change, scales.slice(0, range(number, number + 1)), is_finite)
         for name, layer in self._state.network.components.items():
             if isinstance(layer, MatrixComponent) and layer.orthonormal_constraint:
-                constrained = _toward_orthonormal(self._read(graph, name, "weights"), layer.orthonormal_constraint)
-                constrained.store(self._state.parameter(name, "weights"), CONSTRAIN)
+                with graph.within(name, "update"):
+                    constrained = _toward_orthonormal(self._read(graph, name, "weights"), layer.orthonormal_constraint)
+                    constrained.store(self._state.parameter(name, "weights"), CONSTRAIN)
         return Update(concatenate([factors, overall]), observations)
+
+    def _changes(
+        self,
+        name: str,
+        uses: list[Use],
+        gradients: dict[Tensor, Tensor],
+        rate: Tensor,
+        l2_scale: Tensor,
+        observations: Observations,
+    ) -> dict[str, _Change]:
+        """One component's, before max-change."""
+        component, graph = self.components[name], rate.graph
+        l2 = component.l2_regularize if name in self._state.network.components else 0
+        decay = component.weight_decay if uses and isinstance(component, MatrixComponent) else 0
+        changes, directions = {}, []
+        if uses:
+            plain = list(component.parameters())
+            for natural_gradient in self._natural_gradients.get(name, ()):
+                directions += natural_gradient.precondition(uses, gradients, observations)
+                plain = [attribute for attribute in plain if attribute not in natural_gradient.parameters]
+            if not l2 and not self._momentum:  # either one moves every row
+                changes = {table: self._row_change(name, table, uses, gradients, rate) for table in uses[0].lookups}
+                plain = [attribute for attribute in plain if attribute not in changes]
+            directions.append((summed_gradients(uses, gradients, plain), rate.constant(1)))
+        for attribute in component.parameters():
+            terms = [own[attribute] * (rate * factor) for own, factor in directions if attribute in own]
+            if l2:
+                terms.append(self._read(graph, name, attribute) * (rate * l2_scale * (-2 * l2)))
+            if decay and attribute == "weights":
+                terms.append(self._read(graph, name, attribute) * (rate * -decay))
+            if self._momentum:
+                terms.append(Tensor.read(graph, self._velocities[name, attribute]))
+            if terms:
+                changes[attribute] = _Change(add_all(terms))
+        return changes
+
+    def _row_change(
+        self, name: str, attribute: str, uses: list[Use], gradients: dict[Tensor, Tensor], rate: Tensor
+    ) -> _Change:
+        table, lookups = self._state.parameter(name, attribute), [use.lookups[attribute] for use in uses]
+        terms = concatenate([gradients[lookup.rows].reshape(1, 1, -1, table.shape[1]) for lookup in lookups], axis=2)
+        rows = concatenate([lookup.table for lookup in lookups], axis=2)
+        notes = self._row_notes.setdefault(table, Buffer(f"{table.name}.notes", (table.shape[0], 1)))
+        return _Change(merge_repeats(terms, rows, notes) * rate, rows)
+
+    def _move(self, name: str, attribute: str, change: _Change, scale: Tensor, is_finite: Tensor) -> None:
+        parameter, step = self._state.parameter(name, attribute), is_finite.choose(change.values * scale, 0)
+        if change.rows:
+            add_to_rows(parameter, step, change.rows)
+        else:
+            (Tensor.read(step.graph, parameter) + step).store(parameter)
+        if self._momentum:
+            is_finite.choose(change.values * self._momentum, 0).store(self._velocities[name, attribute])
 
     def _read(self, graph: Graph, component: str, attribute: str) -> Tensor:
         return Tensor.read(graph, self._state.parameter(component, attribute))
 
-    def _limit(self, changes: dict[str, dict[str, Tensor]], anchor: Tensor) -> tuple[Tensor, Tensor]:
+    def _limit(self, changes: dict[str, dict[str, _Change]], anchor: Tensor) -> tuple[Tensor, Tensor]:
         """The factors that keep each component's change, and then their total, within the limits."""
         nothing = anchor.constant(np.zeros(1))
-        squares = [
-            add_all([*(change.square().total() for change in own.values())] or [nothing]) for own in changes.values()
-        ]
+        squares = []
+        for name, own in changes.items():
+            with anchor.graph.within(name, "update"):
+                squares.append(add_all([change.values.square().total() for change in own.values()] or [nothing]))
         norms = concatenate([square.reshape(1) for square in squares] or [nothing]).sqrt() * (1 - self._momentum)
         outermost = self._state.network.components
         own_limits = [component.max_change * (name in outermost) for name, component in self.components.items()]

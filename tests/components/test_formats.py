@@ -101,7 +101,7 @@ def test_an_old_permutation_holds_floats():
         (f"<AffineComponent> {PARAMETERS.replace('5 6', '5')} </AffineComponent>", "bias has 1 elements"),
         ("<FixedScaleComponent> <Scales> [ ]\n</FixedScaleComponent>", "one or more elements"),
         ("<CompositeComponent> <MaxRowsProcess> 1 <NumComponents> 0 </CompositeComponent>", "at least one member"),
-        ("<CompositeComponent> <MaxRowsProcess> 1 <NumComponents> 1 <CompositeComponent>", "cannot be part of"),
+        ("<CompositeComponent> <MaxRowsProcess> 1 <NumComponents> 1 <DropoutComponent>", "cannot be part of"),
     ],
 )
 def test_a_damaged_component_is_refused(text, message):

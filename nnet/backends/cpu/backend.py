@@ -93,11 +93,7 @@ class CpuBackend(HostBackend):
                     calls.append(partial(self._pool.run, task_table(stages)))
             return calls
 
-        def execute(flags: frozenset[str]) -> None:
-            for call in calls_for(flags):
-                call()
-
-        return execute
+        return calls_for
 
     def _repacked(self, size: int, pack: Callable[[Array], Stage]) -> tuple[Array, list[Stage]]:
         if self._packing_space.size < size:

@@ -17,7 +17,7 @@ _MOST_UNROLLED_VECTORS = 4
 
 
 def indexed_stages(work: IndexedSum, linker: Linker) -> list[Stage]:
-    if stages := sparse_row_stages(work, linker):
+    if not work.in_place and (stages := sparse_row_stages(work, linker)):
         return stages
     outer, inner, terms, width = work.shape
     vectors = linker.vectors._replace(lanes=1) if width == 1 else linker.vectors
@@ -35,8 +35,8 @@ def indexed_stages(work: IndexedSum, linker: Linker) -> list[Stage]:
     has_tables = tuple([table is not None for table in work.tables])
     last_table = next(filter(None, reversed(work.tables)), None)
     is_flat = width == 1 and last_table and last_table.pattern.strides[2] == work.output.pattern.strides[2] == 1
-    along = linker.vectors if is_flat else None
-    code = linker.code(indexed_code, spacings, has_tables, work.reduction, vectors, columns if is_short else 0, along)
+    along, unrolled = linker.vectors if is_flat and not work.in_place else None, columns if is_short else 0
+    code = linker.code(indexed_code, spacings, has_tables, work.reduction, vectors, unrolled, along, work.in_place)
     words = [inner, terms, work.output.pattern.dims[2]]
     for operand in operands(work):
         words += [linker.address(operand), *(stride * vectors.itemsize for stride in operand.pattern.strides)]
@@ -50,6 +50,7 @@ def indexed_code(
     vectors: Vectors,
     columns: int,
     along: Vectors | None = None,
+    in_place: bool = False,
 ) -> Function:
     """Arguments: the inner dim, the terms, the output's rows, and the address and strides of each of `operands`.
 
@@ -65,11 +66,10 @@ def indexed_code(
     width = columns or task.word(3) - task.word(2)
     steps = [Step("load", (number,)) for number in range(count)]
     steps += [Step("multiply", (count + number - 2 if number > 1 else 0, number)) for number in range(1, count)]
-    multiply = Formula(
-        tuple(steps), (Result(len(steps) - 1, reduction if has_tables[-1] else None),), spacings, vectors
-    )
+    folds = has_tables[-1] and reduction != "last"
+    multiply = Formula(tuple(steps), (Result(len(steps) - 1, reduction if folds else None),), spacings, vectors)
     fill = Formula((Step("scalar", (0,)),), (Result(0),), spacings[-1:], vectors)
-    empty = [function.constant(vectors.type, REDUCTIONS[reduction][1])]
+    empty = [] if in_place else [function.constant(vectors.type, REDUCTIONS[reduction][1])]
 
     with function.loop(task.word(0), task.word(1)) as batch:
         indexes = (batch.index.binary("udiv", inner), batch.index.binary("urem", inner))
@@ -84,7 +84,7 @@ def indexed_code(
             cleared = [function.constant(along.type, REDUCTIONS[reduction][1])]
             write_row(fill._replace(vectors=along), [Row(starts[-1], CONTIGUOUS)], cleared, output_rows)
             end = _end_of_terms(starts[-2], terms, along)
-        elif has_tables[-1]:
+        elif has_tables[-1] and not in_place:
             with function.loop(0, output_rows) as row:
                 target = Row(starts[-1] + row.index * strides[-1][2], spacings[-1], strides[-1][3])
                 write_row(fill, [target], empty, width)
@@ -98,7 +98,7 @@ def indexed_code(
                     signs = signs.binary("or", index)
                 rows.append(Row(start + index * own[2], spacing, own[3]))
             with function.when(signs > -1):
-                write_row(multiply, rows, [], width, function.constant("i1", 0) if has_tables[-1] else None)
+                write_row(multiply, rows, [], width, function.constant("i1", 0) if folds else None)
             if not has_tables[-1] and not along:
                 with function.when(signs < 0):
                     write_row(fill, rows[-1:], empty, width)

@@ -69,12 +69,11 @@ class CudaBackend(Backend):
                     calls.append(partial(self._replayer.run, segment))
             return calls
 
-        def execute(flags: frozenset[str]) -> None:
-            with self.device.active():
-                for call in calls_for(flags):
-                    call()
+        return calls_for
 
-        return execute
+    def run(self, program: Program, flags: frozenset[str] = frozenset()) -> None:
+        with self.device.active():
+            super().run(program, flags)
 
 
 def open_gpu() -> CudaBackend:

@@ -91,6 +91,8 @@ class Launcher(NamedTuple):
         rows, starts, before = output.pattern.dims[2], None, []
         if table is None:
             share = Terms.ONE
+        elif work.in_place:
+            share, rows = Terms.ALL, 1
         elif (starts := _starts_of_rows(table, rows)) is not None:
             share = Terms.OF_A_ROW
         else:

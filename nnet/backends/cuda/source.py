@@ -179,7 +179,7 @@ def indexed_source(
     step = [
         *(f"const Index r{n} = {row}; if (r{n} < 0) continue;" for n, row in enumerate(rows)),
         *(f"Real x{n}[{widths[n]}]; load(x{n}, {address(n, f'r{n}')});" for n in range(output)),
-        f"{each_lane} {fold}::fold(total[lane], {factors});",
+        f"{each_lane} {factors};" if reduction == "last" else f"{each_lane} {fold}::fold(total[lane], {factors});",
     ]
     finish = [f"store(total, {address(output, 'i2')});"]
     if share is Terms.ALL:
@@ -190,7 +190,7 @@ def indexed_source(
         "Index i0 = place;",
         *(f"const Index i{axis} = take_digit(i0, a.dims[{axis}]);" for axis in (3, 2, 1)),
         f"Real total[{widths[output]}];",
-        f"{each_lane} {fold}::start();",
+        *[f"{each_lane} {fold}::start();"] * (share is not Terms.ALL),
         *_block(f"for (Index {share.value}; ++term)", step),
         *finish,
     ]
