@@ -16,6 +16,6 @@ from nnet.cli.train import train, training_options
 @argument("examples")
 @argument("model-out")
 def command(den_fst: str, **given: Any) -> None:
-    """Train a network with the chain objective on minibatches, and write it as a raw model."""
+    """Train a network with the chain objective on minibatches, and write it as a raw model, or as a .mdl."""
     criterion = chain_criterion(den_fst, given)
     train(criterion, **given)

@@ -36,7 +36,7 @@ training_options = group(
 @argument("examples")
 @argument("model-out")
 def command(**given: Any) -> None:
-    """Train a network on minibatches, such as nnet-merge-egs makes, and write it as a raw model."""
+    """Train a network on minibatches, such as nnet-merge-egs makes, and write it as a raw model, or as a .mdl."""
     from nnet.training.objectives import FRAME_TARGETS
 
     train(FRAME_TARGETS, **given)
@@ -56,13 +56,13 @@ def train(
     from nnet.backends.selection import select_backend
     from nnet.io.files import check_output_folder
     from nnet.io.tables import read_table
-    from nnet.model.files import read_model, write_network
+    from nnet.model.files import read_model, write_as_named
     from nnet.training.report import TrainingReport
     from nnet.training.trainer import Trainer, TrainingOptions
 
     check_output_folder(model_out)
-    network = read_model(model_in).network
-    trainer = Trainer(network, select_backend(use_gpu, num_threads), TrainingOptions(**options), criterion)
+    model = read_model(model_in)
+    trainer = Trainer(model.network, select_backend(use_gpu, num_threads), TrainingOptions(**options), criterion)
     report = TrainingReport(print_interval)
     for key, example in progress(read_table(examples, criterion.codec), "minibatches"):
         with located(f"{examples}: example '{key}'"):
@@ -71,5 +71,5 @@ def train(
         raise NnetError(f"{examples}: there are no frames to train on")
     report.finish()
     trainer.save()
-    write_network(network, model_out, binary)
+    write_as_named(model, model_out, binary)
     _log.info("Wrote model to %s", model_out)

@@ -9,6 +9,8 @@ from nnet.components.scope import Scope
 from nnet.errors import NnetError
 from nnet.tensor.expression import Tensor, concatenate
 
+SCHEDULED = "dropout_proportion"  # the attribute that a schedule keeps in a variable
+
 
 class RandomComponent(Component, abstract=True):
     """Draws no random numbers in test mode."""
@@ -17,6 +19,7 @@ class RandomComponent(Component, abstract=True):
 
     dropout_proportion: float
     test_mode: bool
+    is_scheduled = False  # whether the proportion changes while the programs stay the same
 
     @property
     def input_dim(self) -> int:
@@ -24,6 +27,13 @@ class RandomComponent(Component, abstract=True):
 
     def is_testing(self, scope: Scope) -> bool:
         return self.test_mode or scope.mode.dropout_test_mode
+
+    @property
+    def drops(self) -> bool:
+        return self.is_scheduled or self.dropout_proportion > 0
+
+    def proportion(self, scope: Scope) -> Tensor | float:
+        return scope.statistic(SCHEDULED)[0] if self.is_scheduled else self.dropout_proportion
 
 
 def _per_row(scope: Scope, frames: int, sequences: int) -> Tensor:
@@ -37,9 +47,15 @@ def _per_column(rows: Tensor, columns: int) -> Tensor:
     return rows.hash(rows.constant(np.arange(columns)))
 
 
-def _around_one(uniform: Tensor, proportion: float) -> Tensor:
+def _around_one(uniform: Tensor, proportion: Tensor | float) -> Tensor:
     """A continuous mask, within twice the proportion of 1."""
     return uniform * (4 * proportion) + (1 - 2 * proportion)
+
+
+def _inverse_of_rest(proportion: Tensor | float) -> Tensor | float:
+    if isinstance(proportion, Tensor):
+        return (proportion < 1).choose(1 / (1 - proportion), 0)
+    return 1 / (1 - proportion) if proportion < 1 else 0
 
 
 class DropoutComponent(RandomComponent):
@@ -57,11 +73,11 @@ class DropoutComponent(RandomComponent):
     )
 
     def forward(self, scope: Scope) -> Tensor:
-        x = scope.input()
-        if self.is_testing(scope) or not self.dropout_proportion:
-            return x * (1 - self.dropout_proportion)
+        x, proportion = scope.input(), self.proportion(scope)
+        if self.is_testing(scope) or not self.drops:
+            return x * (1 - proportion)
         uniform = _per_row(scope, *x.shape[:2])
-        return x * ((uniform if self.dropout_per_frame else _per_column(uniform, self.dim)) > self.dropout_proportion)
+        return x * ((uniform if self.dropout_per_frame else _per_column(uniform, self.dim)) > proportion)
 
 
 class GeneralDropoutComponent(RandomComponent):
@@ -85,8 +101,8 @@ class GeneralDropoutComponent(RandomComponent):
     )
 
     def forward(self, scope: Scope) -> Tensor:
-        x, proportion = scope.input(self.block_dim), self.dropout_proportion
-        if self.is_testing(scope) or not (proportion or self.specaugment_max_proportion):
+        x, proportion = scope.input(self.block_dim), self.proportion(scope)
+        if self.is_testing(scope) or not (self.drops or self.specaugment_max_proportion):
             return x
         t, n = scope.frame_indexes()
         uniform = scope.random()  # one for each mask
@@ -97,7 +113,7 @@ class GeneralDropoutComponent(RandomComponent):
         uniform = _per_column(uniform, self.block_dim)
         if self.continuous:
             return x * _around_one(uniform, proportion)
-        return x * ((uniform > proportion) * (1 / (1 - proportion) if proportion < 1 else 0))
+        return x * ((uniform > proportion) * _inverse_of_rest(proportion))
 
     def _band_mask(self, uniform: Tensor) -> Tensor:
         """Zeroes one band of columns, which wraps around. Each further region comes from mirroring half the circle."""
@@ -156,9 +172,10 @@ class DropoutMaskComponent(RandomComponent):
 
     def forward(self, scope: Scope) -> Tensor:
         t, n = scope.frame_indexes()
-        rows, proportion = (len(t), n.shape[1]), self.dropout_proportion
-        if self.is_testing(scope) or not proportion:
-            return scope.random().constant(1 if self.continuous else 1 - proportion).broadcast((*rows, self.dim))
+        rows, proportion = (len(t), n.shape[1]), self.proportion(scope)
+        if self.is_testing(scope) or not self.drops:
+            mean = 1 if self.continuous else 1 - proportion
+            return (mean if isinstance(mean, Tensor) else scope.random().constant(mean)).broadcast((*rows, self.dim))
         uniform = _per_column(_per_row(scope, *rows), self.dim)
         if self.continuous:
             return _around_one(uniform, proportion)

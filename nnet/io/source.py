@@ -4,6 +4,7 @@ import io
 import os
 import re
 import stat
+from functools import cached_property
 from typing import BinaryIO, cast
 
 import numpy as np
@@ -26,6 +27,12 @@ class Source:
         self.buffer = b""
         self.position = 0
         self._buffer_offset = stream.tell() if stream.seekable() else 0
+
+    @cached_property
+    def path(self) -> str | None:
+        """The regular file that is being read, if it can be opened again."""
+        name = getattr(self._stream, "name", None)
+        return name if isinstance(name, str) and self._stream.seekable() and os.path.isfile(name) else None
 
     @property
     def offset(self) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from nnet.backends.base import Backend
 from nnet.compiler.lowering import lower
 from nnet.compiler.state import NetworkState
+from nnet.compiler.tracing import Trace
 from nnet.components.scope import Mode
 from nnet.data.examples import Example
 from nnet.model.network import Network
@@ -16,7 +17,7 @@ from nnet.tensor.expression import Tensor
 from nnet.tensor.graph import Graph
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer, Program
-from nnet.training.minibatch import Layout, LayoutCache
+from nnet.training.minibatch import MOST_CACHED_LAYOUTS, Layout, LayoutCache
 from nnet.training.objectives import FRAME_TARGETS, Criterion, FrameTerm, Score, Supervision
 
 _log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ class _Pass(NamedTuple):
 
 
 class Evaluator:
+    most_layouts = MOST_CACHED_LAYOUTS
+
     def __init__(
         self,
         network: Network,
@@ -40,7 +43,9 @@ class Evaluator:
     ) -> None:
         self._backend, self._mode, self._with_accuracy, self._criterion = backend, mode, with_accuracy, criterion
         self._state = NetworkState(network)
-        self._passes = LayoutCache(network, self._compile, lambda own, example: own.supervision.fits(example))
+        self._passes = LayoutCache(
+            network, self._compile, lambda own, example: own.supervision.fits(example), self.most_layouts
+        )
         self._minibatches = 0
         self.objectives: defaultdict[str, Score] = defaultdict(Score)
         # By output, [2, classes]: the weight of the rows of each class that were right, and of all its rows.
@@ -85,7 +90,11 @@ class Evaluator:
                 targets = term.targets(output)
                 values = {"guessed": _best_column(output), "wanted": _best_column(targets), "weight": targets.sum(-1)}
                 verdicts[name] = [value.export(f"{name}.{part}") for part, value in values.items()]
+        self._trace_more(trace, supervision)
         return _Pass(lower(graph), supervision, verdicts)
+
+    def _trace_more(self, trace: Trace, supervision: Supervision) -> None:
+        """For a subclass that measures something else too."""
 
 
 def _best_column(values: Tensor) -> Tensor:

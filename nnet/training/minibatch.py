@@ -8,7 +8,7 @@ import numpy as np
 
 from nnet.compiler.tracing import Request
 from nnet.data.examples import Example, ExampleIo, SparseMatrix
-from nnet.errors import NnetError, located
+from nnet.errors import NnetError
 from nnet.model.frame_keys import Keys, describe, pack
 from nnet.model.network import InputNode, Network, OutputNode
 from nnet.tensor.operations import Array
@@ -17,7 +17,11 @@ Compiled = TypeVar("Compiled")
 
 # Targets with more labels than this in some row are made dense.
 _MOST_LABELS_PER_ROW = 4
-_MOST_CACHED_LAYOUTS = 64
+MOST_CACHED_LAYOUTS = 64
+
+
+class NotFiniteError(NnetError):
+    """A minibatch holds a NaN or an infinity, or gives one."""
 
 
 def labels_per_row(io: ExampleIo) -> int:
@@ -77,8 +81,14 @@ def _is_shared(keys: Keys, sequences: int) -> bool:
 
 def _finite(io: ExampleIo, values: Array) -> Array:
     if not np.isfinite(values).all():
-        raise NnetError(f"'{io.name}' holds a NaN or an infinity")
+        raise NotFiniteError(f"'{io.name}' holds a NaN or an infinity")
     return values
+
+
+def check_dims(network: Network, example: Example) -> None:
+    for io in example.io:
+        if (columns := io.features.shape[1]) != (dim := network.dim(io.name)):
+            raise NnetError(f"'{io.name}': the example has dimension {columns}, but the network has {dim}")
 
 
 class LayoutCache(Generic[Compiled]):
@@ -89,20 +99,18 @@ class LayoutCache(Generic[Compiled]):
         network: Network,
         compile_for: Callable[[Layout, Example], Compiled],
         fits: Callable[[Compiled, Example], bool] = lambda _compiled, _example: True,
+        most: int = MOST_CACHED_LAYOUTS,
     ) -> None:
-        self._network, self._compile, self._fits = network, compile_for, fits
+        self._network, self._compile, self._fits, self._most = network, compile_for, fits, most
         self._entries: OrderedDict[Hashable, tuple[Layout, Compiled]] = OrderedDict()
 
     def get(self, example: Example) -> tuple[Layout, Compiled]:
         key = tuple([(io.name, io.indexes.tobytes(), labels_per_row(io)) for io in example.io])
         layout = self._entries[key][0] if key in self._entries else Layout(self._network, example)
-        for io in example.io:
-            with located(f"'{io.name}'"):
-                if (columns := io.features.shape[1]) != (dim := self._network.dim(io.name)):
-                    raise NnetError(f"the example has dimension {columns}, but the network has {dim}")
+        check_dims(self._network, example)
         if key not in self._entries or not self._fits(self._entries[key][1], example):
             self._entries[key] = (layout, self._compile(layout, example))
-            if len(self._entries) > _MOST_CACHED_LAYOUTS:
+            if len(self._entries) > self._most:
                 self._entries.popitem(last=False)
         self._entries.move_to_end(key)
         return self._entries[key]

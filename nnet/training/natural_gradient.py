@@ -38,6 +38,7 @@ _INITIAL_PASSES = 3
 # has few directions, such as a new output layer on a minibatch with few classes.
 _LEAST_DERIVABLE_SHARE = 0.01
 _LEAST_MEASURED_DIM = 256
+_LASTING = ("directions", "excess", "floor", "remaining_share", "calls")
 
 
 class Samples(NamedTuple):
@@ -83,7 +84,7 @@ class Estimator:
     """One side of one component. The covariance is Rᵀ diag(excess) R + floor I, where R has orthonormal rows."""
 
     def __init__(self, name: str, settings: Estimate, dim: int) -> None:
-        self._name, self._settings, self._dim, self._alpha = name, settings, dim, settings.alpha
+        self.name, self._settings, self._dim, self._alpha = name, settings, dim, settings.alpha
         self._rank = rank = min(settings.rank, dim - 1)
         self._floor, self._excess = _SMALLEST_EIGENVALUE, np.full(rank, _SMALLEST_EIGENVALUE)
         # Kaldi's starting directions: row r has the columns r, r + rank, ..., and its first is a little larger.
@@ -111,15 +112,15 @@ class Estimator:
 
         if self._calls + turn == 0:
             for _ in range(_INITIAL_PASSES if samples.rows > self._rank else 1):
-                refine_now(f"start:{self._name}")
+                refine_now(f"start:{self.name}")
         basis, shrinkage = (Tensor.read(graph, buffer) for buffer in self._state)
         projections = samples.project(basis)
         if is_last:
             for value, variable in zip((samples.correlate(projections), squared_norm), self._statistics, strict=True):
-                value.store(variable, f"estimate:{self._name}:{turn}")
+                value.store(variable, f"estimate:{self.name}:{turn}")
         else:
             basis, shrinkage = basis.snapshot(), shrinkage.snapshot()
-            refine_now(f"estimate:{self._name}:{turn}")
+            refine_now(f"estimate:{self.name}:{turn}")
 
         weights, least = shrinkage.slice(0, range(self._rank)), shrinkage.slice(0, range(self._rank, self._rank + 1))
         removed = add_all((own.square() * weights).total() for own in projections)
@@ -128,15 +129,15 @@ class Estimator:
         if samples.tensors and self._dim >= _LEAST_MEASURED_DIM:
             self._can_measure = True
             remaining.store(self._remaining)
-            samples.remaining_norm(projections, basis).store(self._remaining, f"measure:{self._name}")
+            samples.remaining_norm(projections, basis).store(self._remaining, f"measure:{self.name}")
             remaining = Tensor.read(graph, self._remaining).snapshot()
         return basis, (remaining > 0).choose((squared_norm / remaining).sqrt(), 1)
 
     def flags(self, turns: int, frozen: bool) -> list[str]:
         """Those for the next run of a program that observes `turns` times. A frozen run leaves the estimate alone."""
-        due = [f"estimate:{self._name}:{turn}" for turn in range(turns) if not frozen and self._is_due(turn)]
+        due = [f"estimate:{self.name}:{turn}" for turn in range(turns) if not frozen and self._is_due(turn)]
         measures = self._can_measure and self._remaining_share < _LEAST_DERIVABLE_SHARE
-        return [f"start:{self._name}"] * (self._calls == 0) + [f"measure:{self._name}"] * measures + due
+        return [f"start:{self.name}"] * self.is_new + [f"measure:{self.name}"] * measures + due
 
     def finish(self, backend: Backend, turns: int, rows: int, frozen: bool) -> None:
         """Call after each run, with the number of rows in its last turn."""
@@ -145,6 +146,21 @@ class Estimator:
             for variable, value in zip(self._state, values, strict=True):
                 backend.write(variable, value)
         self._calls += turns
+
+    @property
+    def is_new(self) -> bool:
+        return self._calls == 0
+
+    def snapshot(self) -> dict[str, Array]:
+        """All that lasts from run to run. Refining replaces the arrays, so they need no copy."""
+        return {part: np.asarray(getattr(self, f"_{part}")) for part in _LASTING}
+
+    def restore(self, backend: Backend, parts: Mapping[str, Array]) -> None:
+        for part in _LASTING:
+            setattr(self, f"_{part}", parts[part] if parts[part].ndim else parts[part].item())
+        self._shrinkage = self._compute_shrinkage()
+        for variable, value in zip(self._state, self._device_values(), strict=True):
+            backend.write(variable, value)
 
     def _is_due(self, turn: int) -> bool:
         return max(self._calls + turn - _EAGER_CALLS, 0) % self._settings.update_period == 0
@@ -209,6 +225,10 @@ class NaturalGradient:
             Estimator(f"{name}.{self.parameters[0]}.{side}", settings, dim) if settings and dim > 1 else None
             for side, settings, dim in (("in", declared.columns, ends[-1]), ("out", declared.rows, self._units))
         )
+
+    @property
+    def estimators(self) -> list[Estimator]:
+        return [side for side in (self._input, self._output) if side]
 
     def precondition(
         self, uses: Sequence[Use], gradients: dict[Tensor, Tensor], observations: Observations

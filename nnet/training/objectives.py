@@ -80,7 +80,7 @@ class FrameTerm(Term):
     """The linear or the quadratic objective."""
 
     def __init__(self, network: Network, layout: Layout, io: ExampleIo) -> None:
-        self.outputs, self._layout, self._is_quadratic = [io.name], layout, _is_quadratic(network, io.name)
+        self.outputs, self._layout, self._is_quadratic = [io.name], layout, is_quadratic(network, io.name)
         rows, count = (len(layout.request.outputs[io.name]), layout.request.sequences), labels_per_row(io)
         parts = ("labels", "weights") if count else ("targets",)
         shape = (count, *rows) if count else (*rows, network.dim(io.name))
@@ -127,7 +127,7 @@ class _FrameCriterion(Criterion):
     codec = EXAMPLE
 
     def measure(self, network: Network, output: str) -> str:
-        return "objective" if _is_quadratic(network, output) else "log-likelihood"
+        return "objective" if is_quadratic(network, output) else "log-likelihood"
 
     def term(self, network: Network, layout: Layout, io: ExampleIo, mode: Mode) -> Term:
         return FrameTerm(network, layout, io)
@@ -136,7 +136,7 @@ class _FrameCriterion(Criterion):
 FRAME_TARGETS: Criterion = _FrameCriterion()
 
 
-def _is_quadratic(network: Network, output: str) -> bool:
+def is_quadratic(network: Network, output: str) -> bool:
     node = network.nodes[output]
     return isinstance(node, OutputNode) and node.objective == "quadratic"
 

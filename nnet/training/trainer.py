@@ -18,8 +18,8 @@ from nnet.model.network import Network
 from nnet.tensor.expression import Tensor, differentiate
 from nnet.tensor.graph import Graph
 from nnet.tensor.program import Buffer, Program
-from nnet.training.minibatch import Layout, LayoutCache
-from nnet.training.natural_gradient import Observations
+from nnet.training.minibatch import MOST_CACHED_LAYOUTS, Layout, LayoutCache, NotFiniteError
+from nnet.training.natural_gradient import Estimator, Observations
 from nnet.training.objectives import FRAME_TARGETS, Criterion, Score, Supervision
 from nnet.training.update import CONSTRAIN, UpdateRule
 
@@ -59,14 +59,17 @@ class Outcome(NamedTuple):
     overall_factor: float
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     program: Program
     supervision: Supervision
     observations: Observations
+    starts: set[Estimator]  # those that it has instructions to start
 
 
 class Trainer:
     """The network's own arrays do not change until `save`."""
+
+    state_type, rule_type, most_layouts = NetworkState, UpdateRule, MOST_CACHED_LAYOUTS
 
     def __init__(
         self, network: Network, backend: Backend, options: TrainingOptions, criterion: Criterion = FRAME_TARGETS
@@ -77,9 +80,9 @@ class Trainer:
             for component in network.components.values():
                 component.zero_statistics()
         self._backend, self._options, self._criterion = backend, options, criterion
-        self._state = NetworkState(network, trainable=True)
-        self._rule = UpdateRule(self._state, options.max_param_change, options.momentum)
-        self._steps = LayoutCache(network, self._compile, lambda step, example: step.supervision.fits(example))
+        self._state = self.state_type(network, trainable=True)
+        self._rule = self.rule_type(self._state, options.max_param_change, options.momentum)
+        self._steps = LayoutCache(network, self._compile, self._suits, self.most_layouts)
         self._scales = Buffer("scales", (3,))  # of the step, of l2, and of the batch-norm counts
         self._factors = Buffer("factors", (max(len(self._rule.components), 1) + 1,))
         self._random = np.random.default_rng(options.srand % 2**32)
@@ -106,7 +109,10 @@ class Trainer:
         """Put the trained parameters and statistics into the network."""
         self._state.save(self._backend)
 
-    def _run(self, step: _Step, scales: tuple[float, float, float], constrain: bool, frozen: bool = False) -> Outcome:
+    def _suits(self, step: Step, example: Example) -> bool:
+        return step.supervision.fits(example)
+
+    def _run(self, step: Step, scales: tuple[float, float, float], constrain: bool, frozen: bool = False) -> Outcome:
         backend = self._backend
         backend.write(self._scales, np.array(scales))
         flags = [flag for estimator, (turns, _) in step.observations.items() for flag in estimator.flags(turns, frozen)]
@@ -114,13 +120,13 @@ class Trainer:
         scores = step.supervision.scores(backend)
         for name, score in scores.items():
             if not math.isfinite(score.total):
-                raise NnetError(f"training diverged: the objective for '{name}' is {score.total}")
+                raise NotFiniteError(f"training diverged: the objective for '{name}' is {score.total}")
         for estimator, (turns, rows) in step.observations.items():
             estimator.finish(backend, turns, rows, frozen)
         *factors, overall = backend.read(self._factors).tolist()
         return Outcome(scores, dict(zip(self._rule.components, factors, strict=False)), overall)
 
-    def _compile(self, layout: Layout, example: Example) -> _Step:
+    def _compile(self, layout: Layout, example: Example) -> Step:
         graph, state = Graph(self._backend.dtype), self._state
         layout.request = layout.request._replace(derivative_times=self._options.derivative_times(layout.request))
         mode = Mode(training=True, store_statistics=self._options.store_component_stats)
@@ -136,4 +142,5 @@ class Trainer:
             if isinstance(component, BatchNormComponent) and not component.test_mode:
                 count = state.statistic(name, "count", ())
                 (Tensor.read(graph, count) * decay).store(count)
-        return _Step(lower(graph), supervision, update.observations)
+        starts = {estimator for estimator in update.observations if estimator.is_new}
+        return Step(lower(graph), supervision, update.observations, starts)

@@ -1,0 +1,148 @@
+"""nnet-fit."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from nnet.cli.chain_objective import chain_options_with, derivative_weights_option
+from nnet.cli.fit_data import alignment_options, data_options, is_table, open_data
+from nnet.cli.image_options import image_options
+from nnet.cli.program import argument, option, program
+from nnet.cli.train import training_options
+from nnet.errors import NnetError
+
+if TYPE_CHECKING:
+    from nnet.training.fit.run import Status
+
+_XENT_WEIGHT = 0.1
+_RATES = {"minimum": 1e-30, "maximum": 1e30}
+_SMOOTHING = 0.1  # the weight of a step in the objective that the bar shows
+# These cannot change the result, or name an input, which is known by its content.
+_UNRECORDED = """use_gpu num_threads checkpoint_interval image_cache_mb root_folder mean_image den_fst valid_egs
+alignments valid_alignments online_ivectors"""
+
+_chain_options = chain_options_with(leaky_hmm_coefficient=0.1, xent_regularize=None)
+
+
+@program(
+    "nnet-fit --valid-egs=ark:valid.egs 0.mdl ark:train.egs exp/tdnn",
+    "nnet-fit --den-fst=den.fst --dropout-schedule=0,0@0.2,0.5@0.5,0 0.mdl egs/cegs.*.ark exp/chain",
+    "nnet-fit --alignments='ark:ali-to-pdf final.mdl ark:ali.ark ark:- |' 0.mdl scp:feats.scp exp/tdnn",
+    "nnet-fit --images --crop-size=28 --mirror --valid-egs=test.txt 0.raw train.txt exp/cnn",
+    "nnet-fit --den-fst=den.fst --freeze='tdnnf* prefinal*' --num-epochs=4 final.mdl ark:new.cegs exp/adapted",
+)
+@option("num-epochs", 10, "Passes over the data.", minimum=1)
+@option("initial-learning-rate", 0.001, "Learning rate of the first step, before each component's factor.", **_RATES)
+@option("final-learning-rate", None, "That of the last step: a tenth of the first.", type=float, **_RATES)
+@option("warmup-fraction", 0.0, "Share of the run over which the learning rate rises from 0.", minimum=0, maximum=1)
+@option("dropout-schedule", "", "Dropout proportions over the run, such as 0,0@0.2,0.5@0.5,0 or 'lstm*=0,0.2,0'.")
+@option("freeze", "", "Layers or components to leave unchanged, such as 'tdnn1 tdnnf*'.")
+@option("num-averaged-models", 10, "Models from the end of the run to average.", minimum=1, maximum=10000)
+@option("adjust-priors", True, "Set a frame-level .mdl's priors from the final network's posteriors.")
+@option("checkpoint-interval", 180.0, "Seconds between checkpoints within an epoch.", minimum=0)
+@data_options
+@option("den-fst", "", "Denominator graph. It selects the chain objective.")
+@_chain_options
+@derivative_weights_option
+@training_options
+@argument("model")
+@argument("egs", many=True)
+@argument("dir")
+def command(model: str, egs: tuple[str, ...], dir: str, **given: Any) -> None:
+    """Train a model for a whole run, and write DIR/final.mdl or DIR/final.raw, DIR/metrics.jsonl and a plot.
+
+    Run the same command again to go on after an interruption.
+    """
+    from nnet.backends.selection import select_backend
+    from nnet.io.spool import read_with_digest
+    from nnet.model.files import read_model
+    from nnet.training.chain import ChainCriterion, ChainOptions
+    from nnet.training.fit.folder import Command, RunFolder
+    from nnet.training.fit.run import FitOptions, Run, Task
+    from nnet.training.forward_backward import Denominator
+    from nnet.training.objectives import FRAME_TARGETS
+    from nnet.training.trainer import TrainingOptions
+
+    def chosen(fields: tuple[str, ...]) -> dict[str, Any]:
+        return {name: given[name] for name in fields}
+
+    _check_usage(dir, given)
+    start, digest = read_with_digest(model, read_model)
+    inputs, network, criterion = {"MODEL": digest}, start.network, FRAME_TARGETS
+    given["final_learning_rate"] = given["final_learning_rate"] or given["initial_learning_rate"] / 10
+    if given["den_fst"]:
+        if given["xent_regularize"] is None:
+            given["xent_regularize"] = _XENT_WEIGHT * any(name.endswith("-xent") for name in network.output_names)
+        denominator, inputs["--den-fst"] = read_with_digest(given["den_fst"], Denominator.read)
+        denominator.name = given["den_fst"]
+        criterion = ChainCriterion(denominator, ChainOptions(**chosen(ChainOptions._fields)))
+    backend = select_backend(given["use_gpu"], given["num_threads"])
+
+    with ExitStack() as stack:
+        folder = stack.enter_context(closing(RunFolder(dir)))
+        data = {}
+        for role, names in (("EGS", egs), ("--valid-egs", [given["valid_egs"]])):
+            if any(names):
+                opened = open_data(names, network, criterion, dir, role == "EGS", **given)
+                data[role], inputs[role] = stack.enter_context(closing(opened)), opened.digest
+        options = FitOptions(**chosen(FitOptions._fields)), TrainingOptions(**chosen(TrainingOptions._fields))
+        task = Task(start, data["EGS"], data.get("--valid-egs"), criterion, *options)
+        recorded = {_flag(name): value for name, value in sorted(given.items()) if name not in _UNRECORDED.split()}
+        run = Run(task, Command(recorded, inputs), folder, backend)
+        run.complete(stack.enter_context(_progress_bar(given["num_epochs"])))
+
+
+def _flag(name: str) -> str:
+    return name.replace("optimization_", "optimization.").replace("_", "-")
+
+
+def _check_usage(folder: str, given: dict[str, Any]) -> None:
+    if not folder or is_table(folder) or folder.rstrip().endswith("|"):
+        raise NnetError(f"the last argument must be the run's folder, and '{folder}' is not one")
+    kinds = {"den_fst": (_chain_options, derivative_weights_option), "alignments": (alignment_options,)}
+    kinds["images"] = (image_options,)
+    if len(selected := [f"--{_flag(kind)}" for kind in kinds if given[kind]]) > 1:
+        raise NnetError(f"{' and '.join(selected)} cannot be combined")
+    context = click.get_current_context()
+    for kind, groups in kinds.items():
+        declared = click.Command("")
+        for declare in groups:
+            declare(declared)
+        for name in (parameter.name or "" for parameter in declared.params):
+            is_given = context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
+            if is_given and name in given and not given[kind]:
+                raise NnetError(f"--{_flag(name)} has no effect without --{_flag(kind)}")
+
+
+@contextmanager
+def _progress_bar(epochs: int) -> Iterator[Callable[["Status"], None]]:
+    if not sys.stderr.isatty():
+        yield lambda _status: None
+        return
+    from tqdm import tqdm
+
+    bars: list[Any] = []  # made at the first step, so that a resumed run's speed counts from there
+    objectives: dict[str, float] = {}
+
+    def show(status: "Status") -> None:
+        if not bars:
+            shape = "{desc} {percentage:3.0f}%|{bar}| {remaining} left{postfix}"
+            bars.append(tqdm(total=status.steps, initial=status.step, bar_format=shape, leave=False, smoothing=0.02))
+        for name, score in status.scores.items():
+            if score.weight:
+                before = objectives.get(name, score.average)
+                objectives[name] = before + (score.average - before) * _SMOOTHING
+        bars[0].set_description_str(f"epoch {status.epoch}/{epochs}", refresh=False)
+        bars[0].set_postfix_str(", ".join(f"{name} {value:.4f}" for name, value in objectives.items()), refresh=False)
+        bars[0].update(status.step - bars[0].n)
+        if status.step == status.steps:
+            bars[0].close()
+
+    try:
+        yield show
+    finally:
+        for bar in bars:
+            bar.close()

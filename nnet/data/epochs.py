@@ -1,0 +1,69 @@
+"""The minibatches of an epoch. They depend only on the seed and the epoch, so a run can go on from any of them."""
+
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nnet.data.examples import Example
+
+Numbers = NDArray[np.int64]
+
+
+class Minibatch(NamedTuple):
+    example: Example
+    origin: Callable[[], str]  # for messages
+
+
+class Epochs(Protocol):
+    """Data that can be gone through any number of times. `digest` stands for its content."""
+
+    name: str
+    digest: str
+
+    def __len__(self) -> int:
+        """Minibatches in an epoch."""
+
+    def minibatches(self, seed: int, epoch: int, start: int = 0) -> Generator[Minibatch, None, None]:
+        """Those from number `start` on."""
+
+    def samples(self) -> Iterator[Minibatch]:
+        """A small one of each structure."""
+
+    def close(self) -> None: ...
+
+
+class Batching:
+    """Deals out examples so that those of one structure fill minibatches of one size, since each size is a program.
+
+    That size is the smallest that needs no more minibatches than `largest` would. If `pads`, the last minibatch is
+    filled up with repeats, which must be given no weight.
+    """
+
+    def __init__(self, structures: NDArray[np.int32], largest: Sequence[int], shuffle: bool, pads: bool) -> None:
+        self._structures, self._shuffle, self._pads = structures, shuffle, pads
+        counts = np.bincount(structures)
+        batches = -(-counts // np.array(largest))
+        self._sizes, self._ends = -(-counts // batches), counts.cumsum()
+        self._firsts = self._ends - counts
+        # For each minibatch: its structure, and where it starts once the examples are sorted by structure.
+        self._owners = owners = np.repeat(np.arange(len(counts)), batches)
+        places = np.arange(len(owners)) - (batches.cumsum() - batches)[owners]
+        self._starts = self._firsts[owners] + places * self._sizes[owners]
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+    def groups(self, seed: int, epoch: int, start: int) -> Iterator[tuple[Numbers, int]]:
+        """Each minibatch's examples, and how many of them are not repeats."""
+        count, random = len(self._structures), np.random.default_rng([seed % 2**32, epoch])
+        order = random.permutation(count) if self._shuffle else np.arange(count)
+        if len(self._sizes) > 1:
+            order = order[np.argsort(self._structures[order], kind="stable")]
+        turns = random.permutation(len(self)) if self._shuffle else np.argsort(order[self._starts])
+        for turn in turns[start:]:
+            owner, first = self._owners[turn], self._starts[turn]
+            numbers = order[first : min(first + self._sizes[owner], self._ends[owner])]
+            repeats = order[self._firsts[owner] :][: (self._sizes[owner] - len(numbers)) * self._pads]
+            yield np.concatenate([numbers, repeats]), len(numbers)

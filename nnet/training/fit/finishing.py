@@ -1,0 +1,125 @@
+"""From the end of training to the final model: the average of the last models, with fresh statistics and priors."""
+
+import logging
+import math
+from collections.abc import Mapping
+from contextlib import closing
+from copy import deepcopy
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from nnet.compiler.state import NetworkState
+from nnet.data.epochs import Epochs
+from nnet.errors import located
+from nnet.model.files import Model
+from nnet.model.network import Network
+from nnet.model.priors import log_change, priors_from_counts
+from nnet.tensor.operations import Array
+from nnet.training.fit.probe import Probe
+from nnet.training.fit.resumable import PARAMETER, STATISTIC, Arrays, of_kind, split_key
+from nnet.training.minibatch import NotFiniteError
+
+_log = logging.getLogger(__name__)
+
+AVERAGE = "average"
+_AVERAGED_SHARE = 0.1  # of a run, at most
+_PRIOR_FLOOR = 1e-15
+
+
+def averaged_steps(steps: int, steps_per_epoch: int, models: int) -> set[int]:
+    """The step counts at which a model joins the average. They span the last epoch, or less in a short run."""
+    span = min(steps_per_epoch, int(steps * _AVERAGED_SHARE))
+    return {steps - span * number // models for number in range(models)}
+
+
+def with_model_added(average: Arrays, count: int, arrays: Arrays) -> Arrays:
+    """The average of `count` models. A parameter that never changes keeps every bit."""
+    own = {AVERAGE + key.removeprefix(PARAMETER): array for key, array in of_kind(arrays, PARAMETER).items()}
+    return {key: average[key] + (array - average[key]) / count for key, array in own.items()} if average else own
+
+
+def as_parameters(average: Arrays) -> Arrays:
+    return {PARAMETER + key.removeprefix(AVERAGE): array for key, array in average.items()}
+
+
+class Refreshed(NamedTuple):
+    arrays: Arrays
+    objective: float  # per frame, over all outputs; -inf if it could not be measured
+    weight: float
+    posteriors: Array | None
+
+
+def refresh(
+    probe: Probe, arrays: Arrays, dropout: Mapping[str, float], data: Epochs, seed: int, epoch: int, minibatches: int
+) -> Refreshed:
+    """Count the statistics afresh on the start of an epoch. Components that it does not reach keep theirs.
+
+    Minibatches that spoil the counts are left out, on a second pass that looks after each one.
+    """
+    statistics = of_kind(arrays, STATISTIC)
+    cleared = arrays | {key: np.zeros_like(array) for key, array in statistics.items()}
+    spoilers: set[int] = set()
+
+    def is_sound() -> bool:
+        scores = probe.objectives.values()
+        return all(math.isfinite(own.total) and not own.failures for own in scores) and all_finite(probe.arrays())
+
+    def count(careful: bool) -> bool:
+        probe.start(cleared, dropout)
+        with closing(data.minibatches(seed, epoch)) as all_minibatches:
+            for number, (example, _) in enumerate(islice(all_minibatches, minibatches)):
+                if number in spoilers:
+                    continue
+                try:
+                    with located(data.name):
+                        probe.add(example)
+                except NotFiniteError:
+                    spoilers.add(number)
+                if careful and not is_sound():
+                    spoilers.add(number)
+                    return False
+        return is_sound()
+
+    is_done = count(careful=False)
+    while not is_done and len(spoilers) <= minibatches // 2:
+        is_done = count(careful=True)
+    scores = probe.objectives.values()
+    if not is_done or not (weight := sum(score.weight for score in scores)) > 0:
+        return Refreshed(arrays, -math.inf, 0, None)
+    counted = of_kind(probe.arrays(), STATISTIC)
+    reached = {split_key(key)[1] for key, array in counted.items() if array.any()}
+    fresh = {key: array for key, array in counted.items() if split_key(key)[1] in reached}
+    objective = sum(score.total + score.penalty for score in scores) / weight
+    frames = probe.objectives["output"].weight if "output" in probe.objectives else 0
+    return Refreshed(arrays | fresh, objective, frames, probe.posteriors())
+
+
+def all_finite(arrays: Arrays) -> bool:
+    return all(np.isfinite(array).all() for array in arrays.values())
+
+
+def network_with(network: Network, arrays: Arrays) -> Network:
+    """A copy, with these parameters and statistics."""
+    copy = deepcopy(network)
+    components = NetworkState(copy).components
+    for key, array in (of_kind(arrays, PARAMETER) | of_kind(arrays, STATISTIC)).items():
+        kind, name, attribute = split_key(key)
+        value = array.astype(np.float32)
+        setattr(
+            components[name], attribute, value if kind == PARAMETER else value.ravel() if value.ndim else float(value)
+        )
+    return copy
+
+
+def with_priors(model: Model, refreshed: Refreshed) -> Model:
+    posteriors = refreshed.posteriors
+    if posteriors is None:
+        return model
+    if not (refreshed.weight and abs(posteriors.sum() / refreshed.weight - 1) < 0.01):
+        _log.warning("The priors stay as they were, since 'output' gave no log-probabilities.")
+        return model
+    priors = priors_from_counts(posteriors.astype(np.float32), len(posteriors), _PRIOR_FLOOR)
+    log_change(model.priors, priors)
+    return model._replace(priors=priors)

@@ -1,0 +1,124 @@
+"""A trainer whose whole state can be taken out as named arrays, and put back."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from nnet.backends.base import Backend
+from nnet.compiler.state import NetworkState
+from nnet.components.base import UpdatableComponent
+from nnet.components.dropout import SCHEDULED
+from nnet.components.normalization import BatchNormComponent
+from nnet.data.examples import Example
+from nnet.errors import NnetError
+from nnet.tensor.operations import Array
+from nnet.tensor.program import Buffer
+from nnet.training.natural_gradient import Estimator
+from nnet.training.trainer import Outcome, Step, Trainer
+from nnet.training.update import UpdateRule
+
+# By `KIND:COMPONENT:ATTRIBUTE`. The names are part of the checkpoint format.
+Arrays = dict[str, Array]
+PARAMETER, STATISTIC, VELOCITY, ESTIMATOR = "parameter", "statistic", "velocity", "estimator"
+MOST_LAYOUTS = 2048  # An epoch visits all in random order, so any that is dropped is soon compiled again.
+
+
+def of_kind(arrays: Arrays, kind: str) -> Arrays:
+    return {key: array for key, array in arrays.items() if key.startswith(f"{kind}:")}
+
+
+def split_key(key: str) -> tuple[str, str, str]:
+    kind, component, attribute = key.split(":")
+    return kind, component, attribute
+
+
+class LiveState(NetworkState):
+    """A statistic has a variable only once a program uses it. Until then it has the value that its component holds."""
+
+    def variables(self) -> dict[str, Buffer]:
+        parameters = {
+            f"{PARAMETER}:{name}:{attribute}": self.parameter(name, attribute)
+            for name, component in self.components.items()
+            for attribute in component.parameters()
+        }
+        return parameters | {
+            f"{STATISTIC}:{name}:{attribute}": buffer
+            for (name, attribute), buffer in self._buffers.items()
+            if buffer.kind == "variable" and attribute not in (SCHEDULED, *self.components[name].parameters())
+        }
+
+    def read(self, backend: Backend) -> Arrays:
+        return {key: backend.read(variable).copy() for key, variable in self.variables().items()}
+
+    def write(self, backend: Backend, arrays: Arrays) -> None:
+        """What `arrays` lacks goes back to its first value."""
+        for key, array in of_kind(arrays, STATISTIC).items():
+            self.statistic(*split_key(key)[1:], array.shape)
+        for key, variable in self.variables().items():
+            first = np.zeros(variable.shape) if variable.initial is None else variable.initial
+            backend.write(variable, arrays.get(key, first))
+
+    def set_dropout(self, backend: Backend, proportions: Mapping[str, float]) -> None:
+        for name, proportion in proportions.items():
+            backend.write(self.statistic(name, SCHEDULED, ()), proportion)
+
+
+class _OpenRule(UpdateRule):
+    def velocities(self) -> dict[str, Buffer]:
+        return {f"{VELOCITY}:{name}:{attribute}": buffer for (name, attribute), buffer in self._velocities.items()}
+
+    def estimators(self) -> list[Estimator]:
+        return [side for own in self._natural_gradients.values() for each in own for side in each.estimators]
+
+
+class ResumableTrainer(Trainer):
+    """A step's result depends only on the state, the minibatch and the step's number."""
+
+    state_type, rule_type, most_layouts = LiveState, _OpenRule, MOST_LAYOUTS
+    _state: LiveState
+    _rule: _OpenRule
+
+    def take_step(self, number: int, example: Example, rate: float, dropout: Mapping[str, float]) -> list[Outcome]:
+        options, components = self._options, self._rule.components.values()
+        self._random = np.random.default_rng([options.srand % 2**32, number, 1])
+        self._until_backstitch = -number % options.backstitch_training_interval
+        self._backend.write(
+            self._rule.learning_rates, np.array([rate * own.learning_rate_factor for own in components])
+        )
+        self._state.set_dropout(self._backend, dropout)
+        return self.train(example)
+
+    def forget_statistics(self) -> None:
+        """Self-repair must see how the units behave now. Batch norm forgets by itself."""
+        for key, variable in self._state.variables().items():
+            kind, name, _ = split_key(key)
+            if kind == STATISTIC and not isinstance(self._state.components[name], BatchNormComponent):
+                self._backend.write(variable, np.zeros(variable.shape))
+
+    def model_arrays(self) -> Arrays:
+        return self._state.read(self._backend)
+
+    def snapshot(self) -> Arrays:
+        arrays = self.model_arrays()
+        arrays |= {key: self._backend.read(variable).copy() for key, variable in self._rule.velocities().items()}
+        for estimator in self._rule.estimators():
+            arrays |= {f"{ESTIMATOR}:{estimator.name}:{part}": own for part, own in estimator.snapshot().items()}
+        return arrays
+
+    def restore(self, arrays: Arrays) -> None:
+        self._state.write(self._backend, arrays)
+        for key, variable in self._rule.velocities().items():
+            self._backend.write(variable, arrays[key])
+        for estimator in self._rule.estimators():
+            parts = {part: arrays[f"{ESTIMATOR}:{estimator.name}:{part}"] for part in estimator.snapshot()}
+            estimator.restore(self._backend, parts)
+
+    def _suits(self, step: Step, example: Example) -> bool:
+        """The instructions that start an estimator change how the rest is fused, and a resumed run has none."""
+        return step.starts == {own for own in step.observations if own.is_new} and super()._suits(step, example)
+
+
+def check_trainable(state: NetworkState) -> None:
+    components = state.components.values()
+    if not any(isinstance(own, UpdatableComponent) and own.learning_rate and own.parameters() for own in components):
+        raise NnetError("there is nothing to train: every parameter is frozen or has a learning-rate factor of 0")

@@ -1,0 +1,346 @@
+"""The loop of a run.
+
+Since a step is a function of the state and the step's number, a diverging step needs no precaution: the run goes back
+to its last snapshot, comes up to that step again with a snapshot after each, and leaves it out.
+"""
+
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+from contextlib import closing
+from copy import deepcopy
+from typing import Any, NamedTuple, NoReturn
+
+from nnet.backends.base import Backend
+from nnet.compiler.state import NetworkState
+from nnet.components.dropout import RandomComponent
+from nnet.components.scope import TEST_MODE, Mode
+from nnet.data.epochs import Epochs, Minibatch
+from nnet.errors import NnetError
+from nnet.model.files import Model, check_acoustic, write_model
+from nnet.model.frames import plan_frames
+from nnet.training.fit import finishing
+from nnet.training.fit.folder import Checkpoint, Command, RunFolder
+from nnet.training.fit.freezing import freeze
+from nnet.training.fit.probe import Probe
+from nnet.training.fit.progress import Progress, Scores, averages, describe, rounded
+from nnet.training.fit.resumable import Arrays, ResumableTrainer, check_trainable, of_kind
+from nnet.training.fit.schedules import DropoutSchedule, learning_rate
+from nnet.training.minibatch import Layout, NotFiniteError, check_dims
+from nnet.training.objectives import FRAME_TARGETS, Criterion, Score, is_quadratic
+from nnet.training.trainer import TrainingOptions
+
+_log = logging.getLogger(__name__)
+
+_STEPS_BETWEEN_SNAPSHOTS = 100
+_STEPS_BETWEEN_FORGETTING = 1000  # about as many as one of Kaldi's jobs takes
+_MOST_SKIPS, _SKIP_WINDOW = 10, 20
+_WORST_OBJECTIVE_RATIO = 1e6  # to the first step's
+_LEAST_REFRESHING_STEPS, _MOST_REFRESHING_STEPS, _REFRESHING_SHARE = 20, 1000, 0.02
+
+
+class FitOptions(NamedTuple):
+    """Each is the flag of `nnet-fit` with the same name."""
+
+    num_epochs: int = 10
+    initial_learning_rate: float = 0.001
+    final_learning_rate: float = 0.0001
+    warmup_fraction: float = 0.0
+    dropout_schedule: str = ""
+    freeze: str = ""
+    num_averaged_models: int = 10
+    adjust_priors: bool = True
+    print_interval: int = 100
+    binary: bool = True
+    checkpoint_interval: float = 180.0
+
+
+class Task(NamedTuple):
+    """What to train, on what, and how."""
+
+    model: Model
+    data: Epochs
+    validation: Epochs | None = None
+    criterion: Criterion = FRAME_TARGETS
+    options: FitOptions = FitOptions()
+    training: TrainingOptions = TrainingOptions()
+
+
+class Status(NamedTuple):
+    """After a step. The scores are that step's, and empty if it was skipped."""
+
+    step: int
+    steps: int
+    epoch: int  # from 1
+    scores: Scores
+
+
+class _Snapshot(NamedTuple):
+    progress: Progress
+    arrays: Arrays
+
+
+class Run:
+    """The task's model is left as it is. `command` must stand for all in the task that can change the result."""
+
+    def __init__(self, task: Task, command: Command, folder: RunFolder, backend: Backend) -> None:
+        self._task, self._command, self._folder, self._backend = task, command, folder, backend
+        self._options = options = task.options
+        self._per_epoch, self._seed = len(task.data), task.training.srand
+        self._steps = self._per_epoch * options.num_epochs
+        self._extension = "raw" if task.model.transition_model is None else "mdl"
+        self.final_path = folder.file(f"final.{self._extension}")
+        checkpoint = folder.resume(command)
+
+        self._network = network = deepcopy(task.model.network)
+        if task.model.transition_model is not None:
+            check_acoustic(network)
+        state = NetworkState(network)
+        network.set_learning_rate(1.0)  # Only whether a rate is 0 matters, since each step sets them.
+        freeze(state.components, options.freeze)
+        check_trainable(state)
+        self._dropout = DropoutSchedule(options.dropout_schedule, state.components)
+        for name, component in state.components.items():
+            if isinstance(component, RandomComponent):
+                component.is_scheduled = name in self._dropout.proportions(0)
+        self._trainer = ResumableTrainer(network, backend, task.training, task.criterion)
+        self._validator = Probe(network, backend, TEST_MODE, task.criterion) if task.validation else None
+        self._averaged_steps = finishing.averaged_steps(self._steps, self._per_epoch, options.num_averaged_models)
+
+        self._progress = Progress()
+        self._average: Arrays = {}
+        if checkpoint:
+            try:
+                self._restore(_Snapshot(Progress.from_json(checkpoint.progress), checkpoint.arrays))
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                raise NnetError(f"{folder.checkpoint_path} is damaged: {error!r}") from None
+        self._snapshot = self._take_snapshot()
+        self._proven: _Snapshot | None = None  # the last from which a step went well
+        self._careful_until = 0
+        self._checkpoint_time = time.monotonic() if checkpoint else -math.inf
+        self._start = time.monotonic(), self._progress.step
+
+    def complete(self, on_step: Callable[[Status], None] = lambda _status: None) -> None:
+        """Do what is left to do."""
+        if self._progress.finished and os.path.exists(self.final_path):
+            _log.info("This run is already finished: its model is %s", self.final_path)
+            return
+        self._check_data()
+        going_on = f", going on after step {self._progress.step}" * bool(self._progress.step)
+        _log.info("Training for %d epochs of %d minibatches%s", self._options.num_epochs, self._per_epoch, going_on)
+        while self._progress.step < self._steps:
+            epoch, start = divmod(self._progress.step, self._per_epoch)
+            with closing(self._task.data.minibatches(self._seed, epoch, start)) as minibatches:
+                for minibatch in minibatches:
+                    if (scores := self._advance(minibatch)) is None:
+                        break
+                    on_step(Status(self._progress.step, self._steps, epoch + 1, scores))
+        self._finish()
+
+    def _check_data(self) -> None:
+        for data in filter(None, (self._task.data, self._task.validation)):
+            for example, origin in data.samples():
+                try:
+                    request = Layout(self._network, example).request
+                    check_dims(self._network, example)
+                    plan_frames(self._network, request.inputs, request.outputs)
+                except NnetError as error:
+                    raise NnetError(f"{origin()}: {error}") from None
+
+    def _advance(self, minibatch: Minibatch) -> Scores | None:
+        """One step, and all that is due after it. None if the run has gone back instead."""
+        number = self._progress.step
+        is_careful, ends_epoch = number < self._careful_until, (number + 1) % self._per_epoch == 0
+        is_due = ends_epoch or time.monotonic() - self._checkpoint_time >= self._options.checkpoint_interval
+        ends_interval = ends_epoch or (number % self._per_epoch + 1) % self._options.print_interval == 0
+        # Nothing is reported, kept or cleared until the state is known to be finite.
+        is_checked = is_careful or is_due or ends_interval or (number + 1) % _STEPS_BETWEEN_SNAPSHOTS == 0
+        scores, trouble = self._try_step(minibatch)
+        arrays = self._trainer.snapshot() if is_checked and not trouble else {}
+        if not finishing.all_finite(arrays):
+            trouble = "a parameter or a statistic is no longer finite"
+        if trouble:
+            self._restore(self._snapshot)
+            if self._progress.step < number:
+                self._careful_until = number + 1
+                return None
+            scores, arrays, is_checked = {}, self._snapshot.arrays, True
+            self._skip(minibatch, trouble)
+        else:
+            self._proven = self._snapshot
+            if self._progress.first_objective is None:
+                self._progress.first_objective = _size(scores)
+        progress = self._progress
+        progress.step += 1
+        progress.add(scores)
+        if progress.step in self._averaged_steps:
+            progress.averaged += 1
+            model = arrays or self._trainer.model_arrays()
+            self._average = finishing.with_model_added(self._average, progress.averaged, model)
+        if ends_interval:
+            self._end_interval(is_logged=not ends_epoch)
+        if ends_epoch:
+            self._end_epoch(arrays)
+        if is_checked:
+            self._snapshot = _Snapshot(progress.copy(), arrays | self._average)
+        if is_due and progress.first_objective is not None:
+            self._write_checkpoint(self._snapshot)
+        elif ends_interval and progress.first_objective is not None:
+            self._folder.write_metrics(progress.metrics)
+        return scores
+
+    def _try_step(self, minibatch: Minibatch) -> tuple[Scores, str]:
+        """The scores, and why the step diverged if it did."""
+        number = self._progress.step
+        if self._task.training.zero_component_stats and number % self._per_epoch % _STEPS_BETWEEN_FORGETTING == 0:
+            self._trainer.forget_statistics()
+        dropout = self._dropout.proportions(number / max(self._steps - 1, 1))
+        try:
+            outcomes = self._trainer.take_step(number, minibatch.example, self._rate(number), dropout)
+        except NotFiniteError as error:
+            return {}, str(error).removeprefix("training diverged: ")
+        except NnetError as error:
+            raise NnetError(f"{minibatch.origin()}: {error}") from None
+        scores, first = outcomes[0].scores, self._progress.first_objective
+        if any(score.failures for outcome in outcomes for score in outcome.scores.values()):
+            return {}, "the objective cannot be computed"
+        if not all(outcome.overall_factor > 0 for outcome in outcomes):
+            return {}, "the change of the parameters is not finite"
+        if first is not None and _size(scores) > max(first, 1) * _WORST_OBJECTIVE_RATIO:
+            return {}, f"the objective has reached a size of {_size(scores):g}"
+        return scores, ""
+
+    def _rate(self, step: int) -> float:
+        options = self._options
+        rates = options.initial_learning_rate, options.final_learning_rate
+        return learning_rate(*rates, options.warmup_fraction, step, self._steps)
+
+    def _skip(self, minibatch: Minibatch, trouble: str) -> None:
+        step, skipped = self._progress.step + 1, self._progress.skipped
+        skipped.append(step)
+        self._record("skip", step, reason=trouble)
+        _log.warning("Skipped step %d, since %s. Its minibatch has %s.", step, trouble, minibatch.origin())
+        recent = [own for own in skipped[-_MOST_SKIPS:] if own > step - _SKIP_WINDOW]
+        if len(recent) == _MOST_SKIPS or len(skipped) == self._steps:
+            self._give_up(
+                f"{len(recent)} of the steps from {recent[0]} to {step} were skipped, the last since {trouble}"
+            )
+
+    def _give_up(self, reason: str) -> NoReturn:
+        path = self._folder.file(f"last-good.{self._extension}")
+        if self._proven or not os.path.exists(path):
+            self._write_model(self._model_with((self._proven or self._snapshot).arrays), path)
+        if self._progress.first_objective is not None:
+            self._folder.write_metrics(self._progress.metrics)
+        epoch = min(self._progress.step // self._per_epoch + 1, self._options.num_epochs)
+        raise NnetError(
+            f"training keeps diverging in epoch {epoch}: {reason}. The last good model is {path}. "
+            "Try a lower --initial-learning-rate or --max-param-change"
+        )
+
+    def _record(self, event: str, step: int, **values: Any) -> dict[str, Any]:
+        metric = {"event": event, "step": step, "epoch": round(step / self._per_epoch, 4), **values}
+        self._progress.metrics.append(metric)
+        return metric
+
+    def _end_interval(self, is_logged: bool) -> None:
+        step, scores = self._progress.step, self._progress.interval_scores
+        metric = self._record("train", step, learning_rate=rounded(self._rate(step - 1)), **_measures(scores))
+        scores.clear()
+        if is_logged:
+            _log.info("Step %d of %d: %s. %s", step, self._steps, describe(metric), self._time_left())
+
+    def _end_epoch(self, arrays: Arrays) -> None:
+        step, scores = self._progress.step, self._progress.epoch_scores
+        text = f"training {describe(self._record('epoch', step, **_measures(scores)))}"
+        scores.clear()
+        if self._validator:
+            text += f"; validation {describe(self._record('valid', step, **self._validate(arrays)))}"
+        _log.info("Epoch %d of %d: %s. %s", step // self._per_epoch, self._options.num_epochs, text, self._time_left())
+
+    def _time_left(self) -> str:
+        (began, first), step = self._start, self._progress.step
+        minutes, seconds = divmod(round((time.monotonic() - began) * (self._steps - step) / (step - first)), 60)
+        return f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left."
+
+    def _validate(self, arrays: Arrays) -> dict[str, Any]:
+        validator, data = self._validator, self._task.validation
+        if not (validator and data):
+            return {}
+        validator.start(arrays, self._dropout.proportions(self._progress.step / self._steps))
+        with closing(data.minibatches(0, 0)) as minibatches:
+            for example, origin in minibatches:
+                try:
+                    validator.add(example)
+                except NnetError as error:
+                    raise NnetError(f"{origin()}: {error}") from None
+        accuracies = {name: Score(right.sum(), total.sum()) for name, (right, total) in validator.class_weights.items()}
+        accuracies = {name: own for name, own in accuracies.items() if not is_quadratic(self._network, name)}
+        return _measures(validator.objectives) | ({"accuracy": averages(accuracies)} if accuracies else {})
+
+    def _take_snapshot(self) -> _Snapshot:
+        return _Snapshot(self._progress.copy(), self._trainer.snapshot() | self._average)
+
+    def _restore(self, snapshot: _Snapshot) -> None:
+        self._progress, self._average = snapshot.progress.copy(), of_kind(snapshot.arrays, finishing.AVERAGE)
+        self._trainer.restore(snapshot.arrays)
+
+    def _write_checkpoint(self, snapshot: _Snapshot) -> None:
+        self._folder.write_checkpoint(Checkpoint(self._command, vars(snapshot.progress), snapshot.arrays))
+        self._folder.write_metrics(snapshot.progress.metrics)
+        self._checkpoint_time = time.monotonic()
+
+    def _finish(self) -> None:
+        task, progress, last = self._task, self._progress, self._trainer.model_arrays()
+        has_priors = self._options.adjust_priors and self._extension == "mdl" and task.criterion is FRAME_TARGETS
+        probe = Probe(self._network, self._backend, Mode(store_statistics=True), task.criterion, has_priors)
+        count = min(max(int(self._steps * _REFRESHING_SHARE), _LEAST_REFRESHING_STEPS), _MOST_REFRESHING_STEPS)
+        sample = task.data, self._seed, self._options.num_epochs, min(count, self._per_epoch)
+        candidates = {progress.averaged: last | finishing.as_parameters(self._average), 1: last}
+        results = {
+            n: finishing.refresh(probe, own, self._dropout.proportions(1), *sample) for n, own in candidates.items()
+        }
+        models, best = max(results.items(), key=lambda item: item[1].objective)
+        if best.objective < -max(progress.first_objective or 0, 1) * _WORST_OBJECTIVE_RATIO:
+            self._give_up("the last model has no usable objective")
+        for number, own in results.items():
+            name = f"the average of the last {number} models" if number > 1 else "the last model"
+            _log.info(
+                "On training data, %s has the objective %g%s", name, own.objective, ", and is kept" * (own is best)
+            )
+
+        progress.metrics = [metric for metric in progress.metrics if metric["event"] != "final"]
+        metric = self._record("final", progress.step, averaged_models=models, **self._validate(best.arrays))
+        if self._validator:
+            _log.info("Final model: validation %s.", describe(metric))
+        if progress.skipped:
+            _log.warning("Skipped %d of %d steps, which diverged.", len(progress.skipped), self._steps)
+        self._write_model(finishing.with_priors(self._model_with(best.arrays), best), self.final_path)
+        self._folder.write_metrics(progress.metrics)
+        progress.finished = True
+        self._write_checkpoint(self._snapshot._replace(progress=progress))
+
+    def _model_with(self, arrays: Arrays) -> Model:
+        """It has the task's own settings, so nothing in it is frozen."""
+        network = finishing.network_with(self._task.model.network, arrays)
+        step = min(self._progress.step, self._steps - 1)
+        network.set_learning_rate(self._rate(step))
+        proportions = self._dropout.proportions(self._progress.step / self._steps)
+        for name, component in NetworkState(network).components.items():
+            if name in proportions and isinstance(component, RandomComponent):
+                component.dropout_proportion = proportions[name]
+        return self._task.model._replace(network=network)
+
+    def _write_model(self, model: Model, path: str) -> None:
+        write_model(model, path, self._options.binary)
+        _log.info("Wrote model to %s", path)
+
+
+def _size(scores: Scores) -> float:
+    return max((abs(score.average) for score in scores.values() if score.weight), default=0.0)
+
+
+def _measures(scores: Scores) -> dict[str, Any]:
+    return {"objective": averages(scores), "frames": {name: round(own.weight, 3) for name, own in scores.items()}}
