@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+START = "start"  # the flag of a decoder's first run on some sequences
+
 
 class Use:
     """One node's application of a component that is being trained. Its `parameters` have gradients of their own.
@@ -143,6 +145,27 @@ class NodeScope:
 
     def x_indexes(self) -> Array:
         return unpack(self._plan.frames)[1]
+
+    def memory(self) -> tuple[Tensor, Array]:
+        if not (plan := self._plan.memory):
+            raise ValueError(f"the node of component {self._name} has no memory")
+        return self._trace.appended(plan), unpack(plan.frames)[2]
+
+    def expose(self, name: str, value: Tensor) -> None:
+        self._trace.exposed[self._number, name] = value
+
+    def carried(self, name: str, shape: tuple[int, ...]) -> Tensor | None:
+        if self._trace.carried is None:
+            return None
+        variable = self._trace.carried[self._number, name] = Buffer(f"{self._name}.{name}", shape)
+        return Tensor.read(self._trace.graph, variable)
+
+    def unchanging(self, value: Tensor) -> Tensor:
+        if self._trace.carried is None:
+            return value
+        variable = Buffer(f"{self._name}.unchanging", value.shape)
+        value.store(variable, START)
+        return Tensor.read(value.graph, variable)
 
     def warn(self, message: str) -> None:
         text = f"Component {self._name} {message}"

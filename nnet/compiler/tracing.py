@@ -27,13 +27,15 @@ __all__ = ["Request", "Trace", "Use"]
 class Request(NamedTuple):
     """The sorted frames that each input has and each output must give, the same in all `sequences`.
 
-    No gradient passes through a frame whose t is outside `derivative_times`.
+    No gradient passes through a frame whose t is outside `derivative_times`. A request that `is_step` is for one
+    frame of sequences that earlier runs began.
     """
 
     inputs: Mapping[str, Keys]
     outputs: Mapping[str, Keys]
     sequences: int = 1
     derivative_times: range = T_RANGE
+    is_step: bool = False
 
 
 class _Open(NamedTuple):
@@ -48,12 +50,15 @@ class Trace:
     """`inputs` are the variables to fill and `outputs` the results, all [frames, sequences, dim].
 
     `uses` has an entry for each component that was applied, and lists its uses if it is being trained.
+    `exposed` values, and the variables that have `carried` them from the step before, are by node number and name.
     """
 
     def __init__(self, graph: Graph, state: NetworkState, request: Request, mode: Mode) -> None:
         self.graph, self.state, self.mode, self.sequences = graph, state, mode, request.sequences
         self.inputs: dict[str, Buffer] = {}
         self.uses: dict[str, list[Use]] = {}
+        self.exposed: dict[tuple[int, str], Tensor] = {}
+        self.carried: dict[tuple[int, str], Buffer] | None = {} if request.is_step else None
         self._derivative_times = request.derivative_times
         self._numbers = {name: number for number, name in enumerate(state.network.nodes)}
         self._values: dict[str, Tensor] = {}
@@ -112,9 +117,12 @@ class Trace:
 
     def evaluate(self, plan: NodePlan) -> Tensor:
         """A node's descriptor at its input frames."""
-        value = concatenate([self._sum(part, plan) for part in plan.parts])
+        value = self.appended(plan)
         # Self-repair would make a gradient in rows that are not needed.
         return _passing(value, self._has_derivative(plan.input_frames) & (self._open.needed if self._open else True))
+
+    def appended(self, plan: NodePlan) -> Tensor:
+        return concatenate([self._sum(part, plan) for part in plan.parts])
 
     def _sum(self, part: Part, plan: NodePlan) -> Tensor:
         if not (terms := [value * term.scale for term in part.terms for value in self._read(term)]):

@@ -79,5 +79,17 @@ class Scope(Protocol):
     def x_indexes(self) -> Array:
         """x as [frames]."""
 
+    def memory(self) -> tuple[Tensor, Array]:
+        """Every frame of the node's memory, in order of t, and the n of each."""
+
+    def expose(self, name: str, value: Tensor) -> None:
+        """Let a decoder read this value."""
+
+    def carried(self, name: str, shape: tuple[int, ...]) -> Tensor | None:
+        """Where a decoder computes one frame a run: what the run before exposed, or zeros at the start."""
+
+    def unchanging(self, value: Tensor) -> Tensor:
+        """A value that depends only on the memory, so that such a decoder computes it only at the start."""
+
     def warn(self, message: str) -> None:
         """Said once for the component."""

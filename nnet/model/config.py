@@ -74,7 +74,8 @@ def _parse_component(line: ConfigLine, seed: int, position: int) -> Component:
 def _parse_node(line: ConfigLine) -> Node:
     node: Node
     if line.keyword == "component-node":
-        node = ComponentNode(line.require("component", parse_name), line.require("input", parse_descriptor))
+        component, memory = line.require("component", parse_name), line.get("memory", parse_descriptor, None)
+        node = ComponentNode(component, line.require("input", parse_descriptor), memory)
     elif line.keyword == "output-node":
         objective = _OBJECTIVE.check("objective", line.get("objective", str, "linear"))
         node = OutputNode(line.require("input", parse_descriptor), objective)
@@ -101,4 +102,5 @@ def node_line(network: Network, name: str, with_dims: bool = False) -> str:
         return f"output-node name={name} input={node.input}{dims} objective={node.objective}"
     component = network.components[node.component]
     dims = f" input-dim={component.input_dim} output-dim={component.output_dim}" if with_dims else ""
-    return f"component-node name={name} component={node.component} input={node.input}{dims}"
+    memory = f" memory={node.memory}" if node.memory else ""
+    return f"component-node name={name} component={node.component} input={node.input}{memory}{dims}"

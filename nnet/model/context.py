@@ -80,6 +80,8 @@ def _tap_offsets(reader: NodeReader) -> Keys:
 
 def _always_reads_alike(reader: NodeReader) -> bool:
     """Whether a node exists at every t, and reads the same time offsets wherever it does."""
+    if reader.direction or reader.memory:
+        return False
     if reader.has_plain_taps:
         return reader.needs_every_tap
     offsets = _tap_offsets(reader)
@@ -113,6 +115,8 @@ def ignores_extra_right_context(network: Network, output: str = "output") -> boo
     A chunk of such a network may be padded on the right. The answer errs towards False.
     """
     graph = NodeGraph(network, [output])
+    if any(reader.direction < 0 or reader.memory for reader in graph.readers.values()):
+        return False
     ahead = dict.fromkeys(graph.readers, -math.inf) | {"input": 0.0}  # a bound on how far ahead each node reads `input`
 
     def lookahead(descriptor: Descriptor) -> float:

@@ -51,6 +51,12 @@ class NodeGraph:
         self.readers = {name: found[name] for name in network.nodes if name in found}
         self.groups = ordered_groups({name: reader.sources for name, reader in self.readers.items()})
         self.has_cycle = any(group.is_cycle for group in self.groups)
+        for names in (group.names for group in self.groups if group.is_cycle):
+            for name in names:
+                if self.readers[name].direction:
+                    raise NnetError(f"'{name}' is recurrent in itself, and cannot lie on a cycle of nodes")
+                if (memory := self.readers[name].memory) and not set(names).isdisjoint(memory.sources):
+                    raise NnetError(f"the memory of '{name}' depends on '{name}' itself")
 
     def solve(self, supplied: Frames, outputs: Frames) -> Solution:
         for margin in _MARGINS[:-1]:
@@ -72,13 +78,15 @@ class NodeGraph:
                 frames = {name: candidates[name].frames for name in names if name in candidates}
                 for name, keys in reached_frames(members, entries, frames, absent).items():
                     wanted[name] = [keys]
-            self._pass_back(names, wanted, absent, demands)
+            self._pass_back(names, wanted, supplied, absent, demands)
         return Solution(dict(reversed(demands.items())), absent)
 
     def _is_selective(self, name: str) -> bool:
         """Whether a node may leave out candidates even when all inputs are there."""
         reader = self.readers[name]
-        return not reader.has_plain_taps or any(inner.form == "Failover" for inner in reader.expressions)
+        if reader.memory or not reader.has_plain_taps:
+            return True
+        return any(inner.form == "Failover" for inner in reader.expressions)
 
     def candidates(self, supplied: Frames, outputs: Frames, margin: Margin = _MARGINS[0]) -> dict[str, Demand]:
         """The first pass."""
@@ -89,11 +97,16 @@ class NodeGraph:
                 members = [self.readers[name] for name in names]
                 frames = candidate_frames(members, entries, union(list(supplied.values())), margin)
                 wanted |= {name: [frames] for name in names}
-            self._pass_back(names, wanted, None, demands)
+            self._pass_back(names, wanted, supplied, None, demands)
         return dict(reversed(demands.items()))
 
     def _pass_back(
-        self, names: tuple[str, ...], wanted: dict[str, list[Keys]], absent: Frames | None, demands: dict[str, Demand]
+        self,
+        names: tuple[str, ...],
+        wanted: dict[str, list[Keys]],
+        supplied: Frames,
+        absent: Frames | None,
+        demands: dict[str, Demand],
     ) -> None:
         """Add the demands of one group, and what they want of other nodes."""
         # A cycle's components know their frames already. Its dim-range nodes learn here whether they are read.
@@ -101,7 +114,7 @@ class NodeGraph:
             frames = union(wanted.pop(name, []))
             if len(frames):
                 check_times(frames)
-                demands[name] = self.readers[name].demand(frames, absent)
+                demands[name] = self.readers[name].sequence_demand(frames, supplied, absent)
                 for read in demands[name].all_reads():
                     wanted.setdefault(read.source.name, []).append(read.active_keys)
 
@@ -146,5 +159,7 @@ class NodeGraph:
         else:
             name = next(name for group in self.groups for name in group.names if name in blamed)
             cause = f"'{name}' has no frame at {describe(blamed[name])}"
+            if memory := self.readers[name].memory:
+                cause += f", since its memory ({', '.join(memory.sources)}) has none in that sequence"
         others = f" (nor at {len(frames) - 1} more frames)" if len(frames) > 1 else ""
         return NnetError(f"cannot compute '{output}' at {describe(frames[:1])}{others}: {cause}")

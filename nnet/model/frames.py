@@ -11,7 +11,7 @@ from nnet.model.cycles import refuse_required_cycle
 from nnet.model.demand import NodeGraph
 from nnet.model.frame_keys import NO_FRAMES, Keys, contains, lookup, pack, shift_time, union, unpack
 from nnet.model.network import Network
-from nnet.model.reads import Frames, Read
+from nnet.model.reads import Demand, Frames, NodeReader, Read
 
 __all__ = [
     "Keys",
@@ -50,13 +50,14 @@ class NodePlan(NamedTuple):
     """`frames` are the rows of the node. Component and output nodes evaluate their `parts` at `input_frames`.
 
     A dim-range node has all the frames of its source. `cycle` names the planned nodes that are on a cycle with this
-    one, itself included.
+    one, itself included. `memory` is the plan of a component node's memory.
     """
 
     frames: Keys
     input_frames: Keys
     parts: list[Part]
     cycle: tuple[str, ...] = ()
+    memory: "NodePlan | None" = None
 
 
 def plan_frames(network: Network, inputs: Frames, outputs: Frames) -> dict[str, NodePlan]:
@@ -86,12 +87,17 @@ def plan_frames(network: Network, inputs: Frames, outputs: Frames) -> dict[str, 
             if reader.is_dim_range:
                 plans[name] = NodePlan(frames[name], NO_FRAMES, [], cycle)
                 continue
-            parts = [
-                Part(part.dim(network.dim), part.constant, [_term(read, frames[read.source.name]) for read in reads])
-                for part, reads in zip(reader.parts, demand.reads, strict=True)
-            ]
-            plans[name] = NodePlan(frames[name], demand.input_frames, parts, cycle)
+            plans[name] = _plan(network, reader, demand, frames)._replace(frames=frames[name], cycle=cycle)
     return plans
+
+
+def _plan(network: Network, reader: NodeReader, demand: Demand, frames: Frames) -> NodePlan:
+    parts = [
+        Part(part.dim(network.dim), part.constant, [_term(read, frames[read.source.name]) for read in reads])
+        for part, reads in zip(reader.parts, demand.reads, strict=True)
+    ]
+    memory = _plan(network, reader.memory, demand.memory, frames) if reader.memory and demand.memory else None
+    return NodePlan(demand.frames, demand.input_frames, parts, memory=memory)
 
 
 def _term(read: Read, source_frames: Keys) -> Term:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nnet.components.base import Component, UpdatableComponent
 from nnet.components.config_line import suggestion
 from nnet.components.normalization import BatchNormComponent
+from nnet.components.sequences import SequenceComponent
 from nnet.errors import NnetError, located
 from nnet.model.descriptors import FORMS, NODE, Descriptor
 
@@ -19,8 +20,11 @@ class InputNode(NamedTuple):
 
 
 class ComponentNode(NamedTuple):
+    """`memory` is for a component that attends: each frame reads all of its frames that have the same n."""
+
     component: str
     input: Descriptor
+    memory: Descriptor | None = None
 
 
 class DimRangeNode(NamedTuple):
@@ -39,11 +43,16 @@ class OutputNode(NamedTuple):
 Node = InputNode | ComponentNode | DimRangeNode | OutputNode
 
 
+def descriptors(node: Node) -> dict[str, Descriptor]:
+    """By the name of the field that holds each."""
+    return {field: value for field, value in node._asdict().items() if isinstance(value, Descriptor)}
+
+
 def sources(node: Node) -> tuple[str, ...]:
     """The nodes that this one reads."""
-    if isinstance(node, InputNode):
-        return ()
-    return (node.source,) if isinstance(node, DimRangeNode) else node.input.sources
+    if isinstance(node, DimRangeNode):
+        return (node.source,)
+    return tuple(dict.fromkeys(source for descriptor in descriptors(node).values() for source in descriptor.sources))
 
 
 def with_sources_renamed(node: Node, names: Mapping[str, str]) -> Node:
@@ -56,6 +65,8 @@ def with_sources_renamed(node: Node, names: Mapping[str, str]) -> Node:
 
     if isinstance(node, DimRangeNode):
         return node._replace(source=names.get(node.source, node.source))
+    if isinstance(node, ComponentNode) and node.memory:
+        node = node._replace(memory=node.memory.map(renamed))
     return node if isinstance(node, InputNode) else node._replace(input=node.input.map(renamed))
 
 
@@ -90,8 +101,7 @@ class Network:
     @property
     def modulus(self) -> int:
         """Shifting t by a multiple of this shifts the whole computation."""
-        nodes = self.nodes.values()
-        return math.lcm(*(node.input.modulus for node in nodes if isinstance(node, ComponentNode | OutputNode)))
+        return math.lcm(*(own.modulus for node in self.nodes.values() for own in descriptors(node).values()))
 
     @property
     def num_parameters(self) -> int:
@@ -203,3 +213,19 @@ class Network:
             given = node.input.dim(self.dim)
             if isinstance(node, ComponentNode) and given != (taken := self.components[node.component].input_dim):
                 raise NnetError(f"its input has dimension {given}, but component '{node.component}' takes {taken}")
+            if isinstance(node, ComponentNode):
+                self._check_memory(node)
+
+    def _check_memory(self, node: ComponentNode) -> None:
+        component, *members = with_members(self.components[node.component])
+        for member in members:
+            if isinstance(member, SequenceComponent):
+                raise NnetError(f"a {type(member).__name__} needs a node of its own, and cannot be part of a composite")
+        taken = component.memory_columns if isinstance(component, SequenceComponent) else 0
+        if node.memory is None:
+            if taken:
+                raise NnetError(f"component '{node.component}' attends, so the node needs memory=<descriptor>")
+        elif (given := node.memory.dim(self.dim)) != taken:
+            raise NnetError(
+                f"its memory has dimension {given}, but component '{node.component}' takes {taken or 'none'}"
+            )

@@ -10,9 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnet.components.base import Component
+from nnet.components.sequences import SequenceComponent
 from nnet.model.descriptors import NODE, Descriptor
 from nnet.model.frame_keys import NO_FRAMES, Keys, contains, pack, shift_time, times, union, unpack
-from nnet.model.network import ComponentNode, DimRangeNode, InputNode, Network, OutputNode
+from nnet.model.network import ComponentNode, DimRangeNode, InputNode, Network, Node, OutputNode
 
 Mask = NDArray[np.bool_]
 Frames = Mapping[str, Keys]  # sorted keys by node
@@ -38,16 +39,22 @@ class Demand(NamedTuple):
     frames: Keys
     input_frames: Keys
     reads: list[list[Read]]
+    memory: "Demand | None" = None
 
     def all_reads(self) -> Iterator[Read]:
-        return (read for part in self.reads for read in part)
+        yield from (read for part in self.reads for read in part)
+        if self.memory:
+            yield from self.memory.all_reads()
 
 
 class NodeReader:
-    """Any kind of node, as descriptor parts and taps. One that reads nothing has no parts."""
+    """Any kind of node, as descriptor parts and taps. One that reads nothing has no parts.
 
-    def __init__(self, network: Network, name: str) -> None:
-        node = network.nodes[name]
+    A node's `memory` is read as if it were an output node.
+    """
+
+    def __init__(self, network: Network, name: str, node: Node | None = None) -> None:
+        self._network, node = network, node or network.nodes[name]
         self.component = network.components[node.component] if isinstance(node, ComponentNode) else _OWN_FRAME
         kind = type(self.component)
         # Whether time offsets say all there is to say about the taps.
@@ -63,7 +70,11 @@ class NodeReader:
             self.parts = node.input.parts
         self.is_input, self.is_dim_range = isinstance(node, InputNode), isinstance(node, DimRangeNode)
         self.expressions = [inner for part in self.parts for inner in part.walk()]
-        self.sources = tuple(dict.fromkeys(inner.name for inner in self.expressions if inner.form == NODE))
+        self._input_sources = tuple(dict.fromkeys(inner.name for inner in self.expressions if inner.form == NODE))
+        self.direction = self.component.direction if isinstance(self.component, SequenceComponent) else 0
+        memory = node.memory if isinstance(node, ComponentNode) else None
+        self.memory = NodeReader(network, name, OutputNode(memory, "linear")) if memory else None
+        self.sources: tuple[str, ...] = tuple(dict.fromkeys(self._input_sources + (memory.sources if memory else ())))
 
     def sources_outside(self, *forms: str) -> list[str]:
         """The nodes that it reads other than through one of these forms."""
@@ -92,8 +103,34 @@ class NodeReader:
             input_frames = input_frames[self._is_defined(input_frames, absent)]
         return Demand(frames, input_frames, [list(_reads(part, input_frames, None, absent)) for part in self.parts])
 
+    def sequence_demand(self, wanted: Keys, supplied: Frames, absent: Frames | None) -> Demand:
+        """`demand`, with the frames that a recurrent component passes on its way to those wanted, and the memory."""
+        frames = wanted
+        if self.direction:
+            frames = self._existing(_leading_up_to(wanted, self._supplied_frames(supplied), self.direction), absent)
+        demand = self.demand(frames, absent)
+        if not self.memory:
+            return demand
+        offered = self.memory._supplied_frames(supplied)
+        offered = offered[contains(union([unpack(frames)[2]]), unpack(offered)[2])]
+        return demand._replace(memory=self.memory.demand(self.memory._existing(offered, absent), absent))
+
+    def _supplied_frames(self, supplied: Frames) -> Keys:
+        """Those of the inputs that its descriptor depends on."""
+        return union([supplied[name] for name in self._network.ancestors(self._input_sources) if name in supplied])
+
+    def _existing(self, frames: Keys, absent: Frames | None) -> Keys:
+        return frames if absent is None else frames[self._is_defined(frames, absent)]
+
     def absent_frames(self, demand: Demand, absent: Frames) -> Keys:
         """Those frames that cannot be computed. `demand` includes the optional frames."""
+        lacking_input = self._lacking_input(demand, absent)
+        if not (self.memory and demand.memory):
+            return lacking_input
+        remembered = union([unpack(self.memory._existing(demand.memory.frames, absent))[2]])
+        return union([lacking_input, demand.frames[~contains(remembered, unpack(demand.frames)[2])]])
+
+    def _lacking_input(self, demand: Demand, absent: Frames) -> Keys:
         if not self.parts:
             return NO_FRAMES
         defined = self._is_defined(demand.input_frames, absent)
@@ -123,6 +160,17 @@ class NodeReader:
         for part in self.parts[1:]:
             defined &= _is_defined(part, input_frames, absent)
         return defined
+
+
+def _leading_up_to(wanted: Keys, supplied: Keys, direction: int) -> Keys:
+    """For each (x, n) that is wanted, every t from the first that is supplied or wanted to the last that is wanted."""
+    t = times(wanted) * direction
+    lanes, lane_of = np.unique(shift_time(wanted, -times(wanted)), return_inverse=True)
+    first = int((times(supplied) * direction).min(initial=t.min()))
+    last = np.full(len(lanes), first)
+    np.maximum.at(last, lane_of, t)
+    steps = np.arange(first, last.max() + 1)[:, None]
+    return union([shift_time(lanes, steps * direction)[steps <= last]])
 
 
 def _map_frames(descriptor: Descriptor, keys: Keys) -> Keys:

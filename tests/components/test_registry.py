@@ -42,6 +42,8 @@ def is_trained(kind):
 
 
 def reads_one_frame(kind):
+    if any(getattr(component, "direction", 0) for component in examples_of(kind)):
+        return False
     return all(component.time_offsets == (0,) and not picks_frames(component) for component in examples_of(kind))
 
 

@@ -40,6 +40,12 @@ def example_config(examples, input_dim=24, recurrent=False):
             part = f"Round({tested}, 6), Round(ReplaceIndex({tested}, x, 1), 6)"
         if type(component).__name__ == "EmbeddingComponent":
             source = f"Sum(Scale(0, {before}), Const(1, {dim}))"  # it takes symbol numbers
+        if columns := getattr(component, "memory_columns", 0):
+            source += f" memory=memory{index}"
+            lines += [
+                f"component name=memory{index} type=AffineComponent input-dim={input_dim} output-dim={columns}",
+                f"component-node name=memory{index} component=memory{index} input=input",
+            ]
         lines += [
             f"component name={before} type=AffineComponent input-dim={fed_dim} output-dim={dim}{initial}",
             f"component name={tested} {options}",

@@ -333,7 +333,7 @@ def test_a_recurrence_is_followed_through_frames_that_a_wide_pooling_gives():
 def test_a_node_that_reads_nothing_may_name_itself():
     lines = ["component name=c type=ConstantComponent output-dim=1", "component-node name=c component=c input=c"]
     network = network_of("Sum(input, Offset(c, 5))", *lines)
-    frames, input_frames, parts, cycle = plan_frames(network, {"input": pack([0])}, {"output": pack([0])})["c"]
+    frames, input_frames, parts, cycle, _ = plan_frames(network, {"input": pack([0])}, {"output": pack([0])})["c"]
     assert (triples(frames), triples(input_frames), parts, cycle) == ([(5, 0, 0)], [], [], ())
     assert not depends_on_chunking(network, "output")
 
