@@ -59,6 +59,8 @@ PROGRAMS = {
     "lm-score": "Score sentences with a language model.",
     "generate": "Decode symbol sequences with an attention model.",
     "fit": "Train a model for a whole run, with checkpoints.",
+    "export": "Write a model as ONNX.",
+    "report": "Make an HTML page of a training run.",
     "link": "Put the programs in a folder under Kaldi's names.",
 }
 
