@@ -63,7 +63,7 @@ class Profile:
 
 
 def _account(origins: Set[Origin]) -> Account:
-    """A kernel of a later phase may repeat a little work of an earlier one, which does not count."""
+    """A backward loop may repeat a little forward work, which does not count."""
     phase = max((origin.phase for origin in origins), key=PHASES.index)
     layers = frozenset(origin.layer for origin in origins if origin.phase == phase and origin.layer)
     return layers or frozenset([_OUTSIDE[phase]]), phase

@@ -121,7 +121,9 @@ class Fusion:
             self.groups.append(group)
 
         group.members.append(node)
-        group.origins |= purposes
+        # A kernel counts for the pass that started it, though it may repeat or take on a little work of another.
+        phase = storage.products.get(group.members[0], group.members[0]).origin.phase
+        group.origins.update(origin for origin in purposes if origin.phase == phase)
         if reduced is not None:
             group.reduced = reduced
         producers[node] = group

@@ -23,10 +23,13 @@ class NetworkState:
 
     def member(self, component: str, index: int) -> str:
         """The name in `components` of a chain's member, or of the one that stands for it if it is tied."""
-        name = member_name(component, index + 1)
+        return self._first_tied(member_name(component, index + 1))
+
+    def _first_tied(self, name: str) -> str:
         return self.ties[name].name if name in self.ties else name
 
     def parameter(self, component: str, name: str) -> Buffer:
+        component = self._first_tied(component)
         if (component, name) not in self._buffers:
             owner = self.components[component]
             kind = "variable" if self._trainable and name in owner.parameters() else "constant"

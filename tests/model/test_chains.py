@@ -18,7 +18,7 @@ from nnet.training.trainer import Trainer, TrainingOptions
 from tests.cli.outcomes import the_error
 from tests.components.test_formats import read, written
 from tests.model.kaldi_models import single_component
-from tests.random_data import network_of, random_example, read_matrices, succeed, write_table
+from tests.random_data import network_of, random_example, read_matrices, succeed, write_examples, write_table
 
 AFFINE = "type=NaturalGradientAffineComponent input-dim={} output-dim={} learning-rate=0.125"
 PLAIN = "type=AffineComponent input-dim=4 output-dim=4 learning-rate=0.125"
@@ -221,6 +221,16 @@ def test_members_with_one_share_id_are_one_layer():
     edited(network, f"insert-member name=c position=1 {PLAIN} share-id=1; clone-component name=c new-name=d")
     assert all(np.array_equal(find_part(network, name).weights, layer.weights) for name in ("c/1", "c/4", "d/2"))
     assert [link.share_id for link in network.components["d"].links] == [2, 2, 0, 2]
+
+
+def test_a_whole_run_writes_tied_members_alike(tmp_path):
+    network = chain_network(f"{PLAIN} share-id=1", TANH, f"{PLAIN} share-id=1")
+    write_network(network, str(tmp_path / "model"))
+    egs = write_examples(tmp_path / "egs", [random_example(network, np.random.default_rng(0))])
+    succeed("fit", "--use-gpu=no", "--num-epochs=1", tmp_path / "model", egs, tmp_path / "run")
+    first, _, last = read_model(str(tmp_path / "run" / "final.raw")).network.components["c"].chain
+    np.testing.assert_array_equal(first.weights, last.weights)
+    assert not np.array_equal(first.weights, find_part(network, "c/1").weights)
 
 
 @pytest.mark.parametrize("options", [{}, {"backstitch_training_scale": 1e-6}])
