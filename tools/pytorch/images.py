@@ -14,9 +14,9 @@ from nnet.training.trainer import TrainingOptions
 
 RECIPE = Path(__file__).resolve().parents[2] / "egs" / "images"
 CORPUS = Path("/usr/share/datasets/fashion-mnist")
-LEARNING_RATE = 0.002
+LEARNING_RATE = 0.001
 OPTIONS = TrainingOptions()
-MINIBATCHES = 160
+MINIBATCHES = 400
 MINIBATCH_SIZE = 64
 
 
