@@ -10,17 +10,33 @@ from nnet.model.files import Model, read_model, write_as_named
 logger = logging.getLogger(__name__)
 
 
-@program("nnet-init nnet.config 0.raw", "nnet-init 1.raw more-layers.config 2.raw")
+@program(
+    "nnet-init nnet.config 0.raw",
+    "nnet-init 1.raw more-layers.config 2.raw",
+    "nnet-init --share-parameters=plain.raw attending.config 0.raw",
+)
 @option("binary", True, "Write in binary form.")
 @option("srand", 0, "Seed for the random parameters.")
+@option("share-parameters", "", "Model to take the parameters from that have the same component name and shape.")
 @argument("existing-model-in", optional=True, many=True)  # only `many` lets click leave out a leading argument
 @argument("config-in")
 @argument("raw-model-out")
-def command(binary: bool, srand: int, existing_model_in: tuple[str, ...], config_in: str, raw_model_out: str) -> None:
+def command(
+    binary: bool,
+    srand: int,
+    share_parameters: str,
+    existing_model_in: tuple[str, ...],
+    config_in: str,
+    raw_model_out: str,
+) -> None:
     """Make a raw model from a config file, or add the config's lines to an existing model."""
     if len(existing_model_in) > 1:
         raise NnetError(f"too many arguments ({len(existing_model_in) + 2}); expected 2 or 3")
     existing = read_model(existing_model_in[0]) if existing_model_in else None
     network = read_config(config_in, srand, existing.network if existing else None)
+    if share_parameters:
+        if not (shared := network.share_parameters(read_model(share_parameters).network)):
+            raise NnetError(f"{share_parameters} has no parameter with the name and shape of one in the new model")
+        logger.info("Took from %s: %s", share_parameters, " ".join(shared))
     write_as_named(existing._replace(network=network) if existing else Model(network), raw_model_out, binary)
     logger.info("Initialized raw neural net and wrote it to %s", raw_model_out)

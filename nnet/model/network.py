@@ -142,6 +142,26 @@ class Network:
             if isinstance(component, BatchNormComponent):
                 component.test_mode = test_mode
 
+    def share_parameters(self, donor: "Network") -> list[str]:
+        """Take the donor's own arrays for the parameters that have the same component, name and shape.
+
+        The components keep their own options. Returns what was taken, as `component.parameter`.
+        """
+        shared = []
+        for name, component in self.components.items():
+            theirs = with_members(donor.components[name]) if name in donor.components else ()
+            for own, other in zip(with_members(component), theirs, strict=False):
+                for attribute, array in own.parameters().items():
+                    if (given := other.parameters().get(attribute)) is None:
+                        continue
+                    if given.shape != array.shape:
+                        shapes = (" x ".join(map(str, either.shape)) for either in (array, given))
+                        logger.warning("Not sharing %s.%s, which is %s here and %s there.", name, attribute, *shapes)
+                        continue
+                    setattr(own, attribute, given)
+                    shared.append(f"{name}.{attribute}")
+        return shared
+
     def ancestors(self, names: Iterable[str]) -> list[str]:
         """These nodes and all that they depend on, in file order."""
         found = set(names)
