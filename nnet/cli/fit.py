@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nnet.training.fit.run import Status
 
 _XENT_WEIGHT = 0.1
-_RATES = {"minimum": 1e-30, "maximum": 1e30}
+_RATES: dict[str, Any] = {"minimum": 1e-30, "maximum": 1e30}
 _SMOOTHING = 0.1  # the weight of a step in the objective that the bar shows
 # These cannot change the result, or name an input, which is known by its content.
 _UNRECORDED = """use_gpu num_threads checkpoint_interval image_cache_mb root_folder mean_image den_fst valid_egs

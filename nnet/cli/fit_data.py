@@ -66,13 +66,17 @@ def open_data(
             cutting = _cutting(network, given)
         return AlignedEpochs(tables, alignments, cutting, rule, shuffle, folder)
 
+    from nnet.data.examples import OtherKindError
     from nnet.data.store import ExampleStore
     from nnet.data.stored_epochs import StoredEpochs
     from nnet.training.objectives import is_quadratic
 
     outputs = network.output_names
     weighted = () if any(is_quadratic(network, output) for output in outputs) else outputs
-    store, shifts = ExampleStore(tables, criterion.codec, folder), given["shift_frames"] and is_training
+    try:
+        store, shifts = ExampleStore(tables, criterion.codec, folder), given["shift_frames"] and is_training
+    except OtherKindError as error:
+        raise NnetError(f"{error} (--den-fst selects chain training)") from None
     return StoredEpochs(tables[0] + " and the rest" * (len(tables) > 1), store, rule, weighted, shuffle, shifts)
 
 

@@ -4,6 +4,7 @@ import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,6 +82,18 @@ def stacked_supervision(parts: Sequence[ChainSupervision]) -> ChainSupervision:
 
 def read_supervision(reader: Reader, rows: int) -> ChainSupervision:
     """Up to and including END_OF_SUPERVISION."""
+    return _read_rest(reader, _read_head(reader, rows))
+
+
+class _Head(NamedTuple):
+    weights: NDArray[np.float32]
+    frames: int
+    columns: int
+    is_end_to_end: bool
+
+
+def _read_head(reader: Reader, rows: int) -> _Head:
+    """All that comes before the first FST."""
     reader.expect("<Supervision>")
     reader.expect("<Weight>")
     weight, sizes = reader.real(), []
@@ -95,8 +108,13 @@ def read_supervision(reader: Reader, rows: int) -> ChainSupervision:
     reader.expect("<End2End>")
     if is_end_to_end := reader.boolean():
         reader.expect("<Fsts>")
-    fsts = _read_fsts(reader, sequences if is_end_to_end else 1)
-    if is_end_to_end:
+    return _Head(np.full(sequences, weight, np.float32), frames, columns, is_end_to_end)
+
+
+def _read_rest(reader: Reader, head: _Head) -> ChainSupervision:
+    rows = len(head.weights) * head.frames
+    fsts = _read_fsts(reader, len(head.weights) if head.is_end_to_end else 1)
+    if head.is_end_to_end:
         reader.expect("</Fsts>")
     alignment = reader.integers() if reader.accept("<AlignmentPdfs>") else []
     reader.expect("</Supervision>")
@@ -104,8 +122,7 @@ def read_supervision(reader: Reader, rows: int) -> ChainSupervision:
     if len(by_frame) not in (0, rows):
         raise reader.error(f"there are {len(by_frame)} derivative weights for {rows} frames")
     reader.expect(END_OF_SUPERVISION.decode())
-    weights = np.full(sequences, weight, np.float32)
-    return ChainSupervision(weights, frames, columns, is_end_to_end, fsts, alignment, by_frame)
+    return ChainSupervision(*head, fsts, alignment, by_frame)
 
 
 def _read_fsts(reader: Reader, count: int) -> list[Fst]:
@@ -166,4 +183,11 @@ def encode_supervision(supervision: ChainSupervision) -> bytes:
 
 def decode_supervision(payloads: Sequence[bytes], rows: int) -> list[ChainSupervision]:
     reader = Reader(io.BytesIO((END_OF_SUPERVISION + b" ").join([*payloads, b""])), binary=True)
-    return [read_supervision(reader, rows) for _ in payloads]
+    parts, head, head_bytes = [], None, b""
+    for payload in payloads:
+        if head is None or not reader.skip(head_bytes):  # Most examples start alike.
+            start = reader.offset
+            head = _read_head(reader, rows)
+            head_bytes = payload[: reader.offset - start]
+        parts.append(_read_rest(reader, head))
+    return parts

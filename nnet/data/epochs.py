@@ -1,19 +1,29 @@
 """The minibatches of an epoch. They depend only on the seed and the epoch, so a run can go on from any of them."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nnet.data.examples import Example
+from nnet.errors import NnetError
 
 Numbers = NDArray[np.int64]
 
 
 class Minibatch(NamedTuple):
     example: Example
-    origin: Callable[[], str]  # for messages
+    origin: Callable[[], str]  # for messages; it may be slow
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Like `located`."""
+        try:
+            yield
+        except NnetError as error:
+            raise type(error)(f"{self.origin()}: {error}") from None
 
 
 class Epochs(Protocol):

@@ -57,9 +57,13 @@ class Example:
     io: list[ExampleIo]
 
 
+class OtherKindError(NnetError):
+    """A chain example where an ordinary one is needed, or the reverse."""
+
+
 def read_example(reader: Reader) -> Example:
     if reader.peek_word() == b"<Nnet3ChainEg>":
-        raise reader.error("this is a chain example, and an ordinary one is needed")
+        raise OtherKindError(*reader.error("this is a chain example, and an ordinary one is needed").args)
     reader.expect("<Nnet3Eg>")
     reader.expect("<NumIo>")
     io = [read_io(reader) for _ in range(reader.count())]
@@ -68,7 +72,7 @@ def read_example(reader: Reader) -> Example:
 
 def read_chain_example(reader: Reader) -> Example:
     if reader.peek_word() == b"<Nnet3Eg>":
-        raise reader.error("this is an ordinary example, and a chain example is needed")
+        raise OtherKindError(*reader.error("this is an ordinary example, and a chain example is needed").args)
     reader.expect("<Nnet3ChainEg>")
     reader.expect("<NumInputs>")
     inputs = [read_io(reader) for _ in range(reader.count())]

@@ -40,13 +40,16 @@ class Spool:
 
 def file_digest(path: str) -> str:
     """SHA-256, in hexadecimal."""
-    with open_input(path) as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+    try:
+        with open(path, "rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise NnetError(f"cannot read {path}: {error.strerror}") from None
 
 
 def read_with_digest(rxfilename: str, read: Callable[[str], T]) -> tuple[T, str]:
     """`read(rxfilename)` and the digest of the bytes, from one run of a command or one pass over a stream."""
-    if os.path.isfile(rxfilename) and rxfilename != "-":
+    if os.path.isfile(rxfilename) and rxfilename != "-" and not rxfilename.startswith("/dev/"):
         return read(rxfilename), file_digest(rxfilename)
     with tempfile.NamedTemporaryFile() as copy:
         with open_input(rxfilename) as stream:

@@ -53,7 +53,7 @@ def _parse_archive(reader: Reader, codec: Codec[T]) -> Iterator[tuple[str, T]]:
         try:
             value = codec.read(reader)
         except NnetError as error:  # `located` would cost as much as reading a small value.
-            raise NnetError(f"key '{key}': {error}") from None
+            raise type(error)(f"key '{key}': {error}") from None
         yield key, value
 
 
@@ -89,7 +89,7 @@ def _load(loader: Loader[T], specifier: ReadSpecifier, key: str, location: str) 
     except NnetError as error:
         message = f"{input_name(specifier.rxfilename)}: key '{key}': {error}"
         if not specifier.permissive:
-            raise NnetError(message) from None
+            raise type(error)(message) from None
         logger.warning("Skipping an entry: %s", message)
         return None
 

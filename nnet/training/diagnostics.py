@@ -51,20 +51,23 @@ class Evaluator:
         # By output, [2, classes]: the weight of the rows of each class that were right, and of all its rows.
         self.class_weights: dict[str, Array] = {}
 
-    def add(self, example: Example) -> None:
+    def add(self, example: Example) -> dict[str, Score]:
+        """Gives this minibatch's own scores."""
         backend = self._backend
         _, (program, supervision, verdicts) = self._passes.get(example)
         supervision.write(backend, example)
         backend.write(self._state.seed, self._minibatches % 2**24)
         backend.run(program)
         self._minibatches += 1
-        for name, score in supervision.scores(backend).items():
+        scores = supervision.scores(backend)
+        for name, score in scores.items():
             self.objectives[name] = self.objectives[name].plus(score)
         for name, variables in verdicts.items():
             guessed, wanted, weights = (backend.read(variable).ravel() for variable in variables)
             classes = self._state.network.dim(name)
             counts = [np.bincount(wanted.astype(int), own, classes) for own in (weights * (guessed == wanted), weights)]
             self.class_weights[name] = self.class_weights.get(name, 0) + np.array(counts)
+        return scores
 
     def log(self, per_class: bool = False) -> None:
         """In Kaldi's words."""

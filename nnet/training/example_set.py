@@ -99,7 +99,7 @@ class ExampleSet:
             state.components[name].parameters()[attribute][...] = backend.read(total)
         return gradient
 
-    def _for_each(self, use: Callable[[Example], None]) -> None:
+    def _for_each(self, use: Callable[[Example], object]) -> None:
         for key, example in self._examples:
             with located(f"{self._rspecifier}: example '{key}'"):
                 use(example)

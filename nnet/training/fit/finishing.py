@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from copy import deepcopy
 from itertools import islice
@@ -11,15 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from nnet.compiler.state import NetworkState
-from nnet.data.epochs import Epochs
-from nnet.errors import located
+from nnet.data.epochs import Minibatch
+from nnet.model.chains import synchronize
 from nnet.model.files import Model
 from nnet.model.network import Network
 from nnet.model.priors import log_change, priors_from_counts
 from nnet.tensor.operations import Array
 from nnet.training.fit.probe import Probe
+from nnet.training.fit.progress import Scores
 from nnet.training.fit.resumable import PARAMETER, STATISTIC, Arrays, of_kind, split_key
 from nnet.training.minibatch import NotFiniteError
+from nnet.training.objectives import Score
 
 _log = logging.getLogger(__name__)
 
@@ -52,48 +54,52 @@ class Refreshed(NamedTuple):
 
 
 def refresh(
-    probe: Probe, arrays: Arrays, dropout: Mapping[str, float], data: Epochs, seed: int, epoch: int, minibatches: int
+    probe: Probe,
+    arrays: Arrays,
+    dropout: Mapping[str, float],
+    sample: Callable[[], Generator[Minibatch, None, None]],
+    size: int,
+    fault: Callable[[Scores], str],
 ) -> Refreshed:
-    """Count the statistics afresh on the start of an epoch. Components that it does not reach keep theirs.
+    """Count the statistics afresh on the first `size` minibatches. Components that they do not reach keep theirs.
 
-    Minibatches that spoil the counts are left out, on a second pass that looks after each one.
+    If one has a `fault` or spoils the statistics, the count starts again without it, and looks after each.
     """
-    statistics = of_kind(arrays, STATISTIC)
-    cleared = arrays | {key: np.zeros_like(array) for key, array in statistics.items()}
+    cleared = arrays | {key: np.zeros_like(array) for key, array in of_kind(arrays, STATISTIC).items()}
     spoilers: set[int] = set()
-
-    def is_sound() -> bool:
-        scores = probe.objectives.values()
-        return all(math.isfinite(own.total) and not own.failures for own in scores) and all_finite(probe.arrays())
 
     def count(careful: bool) -> bool:
         probe.start(cleared, dropout)
-        with closing(data.minibatches(seed, epoch)) as all_minibatches:
-            for number, (example, _) in enumerate(islice(all_minibatches, minibatches)):
+        with closing(sample()) as minibatches:
+            for number, minibatch in enumerate(islice(minibatches, size)):
                 if number in spoilers:
                     continue
                 try:
-                    with located(data.name):
-                        probe.add(example)
+                    is_bad = bool(fault(probe.measure(minibatch)))
                 except NotFiniteError:
-                    spoilers.add(number)
-                if careful and not is_sound():
+                    is_bad = True
+                if is_bad or (careful and not all_finite(probe.arrays())):
                     spoilers.add(number)
                     return False
-        return is_sound()
+        return all_finite(probe.arrays())
 
     is_done = count(careful=False)
-    while not is_done and len(spoilers) <= minibatches // 2:
+    while not is_done and len(spoilers) <= size // 2 and all_finite(cleared):
         is_done = count(careful=True)
-    scores = probe.objectives.values()
-    if not is_done or not (weight := sum(score.weight for score in scores)) > 0:
+    scores = probe.objectives
+    if not is_done or not (weight := sum(score.weight for score in scores.values())) > 0:
         return Refreshed(arrays, -math.inf, 0, None)
-    counted = of_kind(probe.arrays(), STATISTIC)
-    reached = {split_key(key)[1] for key, array in counted.items() if array.any()}
-    fresh = {key: array for key, array in counted.items() if split_key(key)[1] in reached}
-    objective = sum(score.total + score.penalty for score in scores) / weight
-    frames = probe.objectives["output"].weight if "output" in probe.objectives else 0
-    return Refreshed(arrays | fresh, objective, frames, probe.posteriors())
+    objective = sum(score.total + score.penalty for score in scores.values()) / weight
+    return Refreshed(
+        arrays | _counted(probe.arrays()), objective, scores.get("output", Score()).weight, probe.posteriors()
+    )
+
+
+def _counted(arrays: Arrays) -> Arrays:
+    """The statistics of the components that have seen some data."""
+    statistics = of_kind(arrays, STATISTIC)
+    reached = {split_key(key)[1] for key, array in statistics.items() if array.any()}
+    return {key: array for key, array in statistics.items() if split_key(key)[1] in reached}
 
 
 def all_finite(arrays: Arrays) -> bool:
@@ -104,12 +110,13 @@ def network_with(network: Network, arrays: Arrays) -> Network:
     """A copy, with these parameters and statistics."""
     copy = deepcopy(network)
     components = NetworkState(copy).components
-    for key, array in (of_kind(arrays, PARAMETER) | of_kind(arrays, STATISTIC)).items():
+    for key, array in (of_kind(arrays, PARAMETER) | _counted(arrays)).items():
         kind, name, attribute = split_key(key)
         value = array.astype(np.float32)
         setattr(
             components[name], attribute, value if kind == PARAMETER else value.ravel() if value.ndim else float(value)
         )
+    synchronize(copy)
     return copy
 
 

@@ -1,9 +1,10 @@
 """Holding some layers still while the others train."""
 
 import logging
-from collections.abc import Mapping
 
-from nnet.components.base import Component, UpdatableComponent
+from nnet.compiler.state import NetworkState
+from nnet.components.base import UpdatableComponent
+from nnet.components.dropout import RandomComponent
 from nnet.components.normalization import BatchNormComponent
 from nnet.components.weights import MatrixComponent
 from nnet.errors import located
@@ -12,14 +13,18 @@ from nnet.training.fit.patterns import matching
 _log = logging.getLogger(__name__)
 
 
-def freeze(components: Mapping[str, Component], patterns: str) -> None:
+def freeze(state: NetworkState, patterns: str) -> set[str]:
     """Stop all that changes the function of the components that match: updates, the constraint and batch norm.
 
     The patterns are separated by spaces or commas. Use this on a copy, since a model file would keep these settings.
+    Gives the names of the components in which nothing is to change. Dropout goes on, and follows its schedule.
     """
+    components, words = state.components, patterns.replace(",", " ").split()
+    firsts = {name: state.ties[name].name if name in state.ties else name for name in components}
     with located("--freeze"):
-        words = patterns.replace(",", " ").split()
-        names = {name: None for pattern in words for name in matching(pattern, components, "component")}
+        chosen = {firsts[name] for pattern in words for name in matching(pattern, components, "component")}
+    names = [name for name in components if firsts[name] in chosen]  # Tied components freeze together.
+    still = {name for name in names if not isinstance(components[name], RandomComponent)}
     for name in names:
         component = components[name]
         if isinstance(component, UpdatableComponent):
@@ -31,5 +36,7 @@ def freeze(components: Mapping[str, Component], patterns: str) -> None:
                 component.test_mode = True
             else:
                 _log.warning("%s has no statistics to freeze, so it will gather them.", name)
+                still -= {name, name.partition("/")[0]}
     if names:
         _log.info("Froze %s", " ".join(names))
+    return still

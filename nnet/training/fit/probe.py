@@ -9,13 +9,14 @@ from nnet.backends.base import Backend
 from nnet.compiler.tracing import Trace
 from nnet.components.normalization import BatchNormComponent
 from nnet.components.scope import Mode, Scope
+from nnet.data.epochs import Minibatch
 from nnet.model.network import Network
 from nnet.tensor.expression import Tensor
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer
 from nnet.training.diagnostics import Evaluator
 from nnet.training.fit.resumable import MOST_LAYOUTS, Arrays, LiveState
-from nnet.training.objectives import Criterion, FrameTerm, Supervision
+from nnet.training.objectives import Criterion, FrameTerm, Score, Supervision
 
 
 class _LiveBatchNorm(BatchNormComponent, abstract=True):
@@ -37,6 +38,8 @@ class Probe(Evaluator):
     ) -> None:
         super().__init__(network, backend, mode, not mode.store_statistics, criterion)
         self._state = LiveState(deepcopy(network), trainable=True)
+        if mode.store_statistics:
+            self._state.network.zero_statistics()
         for component in self._state.components.values():
             if mode.batch_norm_test_mode and type(component) is BatchNormComponent and not component.test_mode:
                 component.__class__ = _LiveBatchNorm
@@ -51,6 +54,10 @@ class Probe(Evaluator):
         self.class_weights.clear()
         if self._posteriors:
             self._backend.write(self._posteriors, np.zeros(self._posteriors.shape))
+
+    def measure(self, minibatch: Minibatch) -> dict[str, Score]:
+        with minibatch.blamed():
+            return self.add(minibatch.example)
 
     def arrays(self) -> Arrays:
         return self._state.read(self._backend)

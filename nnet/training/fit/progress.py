@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from copy import copy
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from nnet.training.fit.plot import Metric
@@ -26,11 +27,14 @@ class Progress:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        scores = {key: {name: Score(*own) for name, own in stored[key].items()} for key in stored if "_scores" in key}
+        scores: dict[str, Any] = {
+            key: {name: Score(*own) for name, own in stored[key].items()} for key in stored if "_scores" in key
+        }
         return cls(**(stored | scores))
 
     def copy(self) -> Self:
-        return replace(self, **{key: own.copy() for key, own in vars(self).items() if isinstance(own, list | dict)})
+        """The lines of the metrics never change, so they are shared."""
+        return type(self)(**{key: copy(own) for key, own in vars(self).items()})
 
     def add(self, scores: Scores) -> None:
         for totals in (self.interval_scores, self.epoch_scores):

@@ -72,7 +72,10 @@ class _OpenRule(UpdateRule):
 
 
 class ResumableTrainer(Trainer):
-    """A step's result depends only on the state, the minibatch and the step's number."""
+    """A step's result depends only on the state, the minibatch and the step's number.
+
+    Each component's own learning rate is a factor on that of a step.
+    """
 
     state_type, rule_type, most_layouts = LiveState, _OpenRule, MOST_LAYOUTS
     _state: LiveState
@@ -82,9 +85,7 @@ class ResumableTrainer(Trainer):
         options, components = self._options, self._rule.components.values()
         self._random = np.random.default_rng([options.srand % 2**32, number, 1])
         self._until_backstitch = -number % options.backstitch_training_interval
-        self._backend.write(
-            self._rule.learning_rates, np.array([rate * own.learning_rate_factor for own in components])
-        )
+        self._backend.write(self._rule.learning_rates, np.array([rate * own.learning_rate for own in components]))
         self._state.set_dropout(self._backend, dropout)
         return self.train(example)
 

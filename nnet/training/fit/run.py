@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from copy import deepcopy
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from nnet.backends.base import Backend
@@ -35,9 +36,11 @@ from nnet.training.trainer import TrainingOptions
 _log = logging.getLogger(__name__)
 
 _STEPS_BETWEEN_SNAPSHOTS = 100
-_STEPS_BETWEEN_FORGETTING = 1000  # about as many as one of Kaldi's jobs takes
+_STEPS_BETWEEN_FORGETTING = 10 * _STEPS_BETWEEN_SNAPSHOTS  # about as many as one of Kaldi's jobs takes
+_SECONDS_BETWEEN_PLOTS = 5
 _MOST_SKIPS, _SKIP_WINDOW = 10, 20
-_WORST_OBJECTIVE_RATIO = 1e6  # to the first step's
+# Sizes of the objective, relative to the first step's, beyond which a model is not good, and a step has diverged.
+_POOR_RATIO, _DIVERGED_RATIO = 2, 1e6
 _LEAST_REFRESHING_STEPS, _MOST_REFRESHING_STEPS, _REFRESHING_SHARE = 20, 1000, 0.02
 
 
@@ -98,15 +101,16 @@ class Run:
         if task.model.transition_model is not None:
             check_acoustic(network)
         state = NetworkState(network)
-        network.set_learning_rate(1.0)  # Only whether a rate is 0 matters, since each step sets them.
-        freeze(state.components, options.freeze)
+        network.set_learning_rate(1.0)  # which leaves each component with its factor
+        self._frozen = freeze(state, options.freeze)
         check_trainable(state)
         self._dropout = DropoutSchedule(options.dropout_schedule, state.components)
         for name, component in state.components.items():
             if isinstance(component, RandomComponent):
                 component.is_scheduled = name in self._dropout.proportions(0)
         self._trainer = ResumableTrainer(network, backend, task.training, task.criterion)
-        self._validator = Probe(network, backend, TEST_MODE, task.criterion) if task.validation else None
+        mode = TEST_MODE._replace(batch_norm_test_mode=task.training.store_component_stats)
+        self._validator = Probe(network, backend, mode, task.criterion) if task.validation else None
         self._averaged_steps = finishing.averaged_steps(self._steps, self._per_epoch, options.num_averaged_models)
 
         self._progress = Progress()
@@ -119,7 +123,7 @@ class Run:
         self._snapshot = self._take_snapshot()
         self._proven: _Snapshot | None = None  # the last from which a step went well
         self._careful_until = 0
-        self._checkpoint_time = time.monotonic() if checkpoint else -math.inf
+        self._plot_time = self._checkpoint_time = time.monotonic() if checkpoint else -math.inf
         self._start = time.monotonic(), self._progress.step
 
     def complete(self, on_step: Callable[[Status], None] = lambda _status: None) -> None:
@@ -141,22 +145,21 @@ class Run:
 
     def _check_data(self) -> None:
         for data in filter(None, (self._task.data, self._task.validation)):
-            for example, origin in data.samples():
-                try:
-                    request = Layout(self._network, example).request
-                    check_dims(self._network, example)
+            for minibatch in data.samples():
+                with minibatch.blamed():
+                    request = Layout(self._network, minibatch.example).request
+                    check_dims(self._network, minibatch.example)
                     plan_frames(self._network, request.inputs, request.outputs)
-                except NnetError as error:
-                    raise NnetError(f"{origin()}: {error}") from None
 
     def _advance(self, minibatch: Minibatch) -> Scores | None:
         """One step, and all that is due after it. None if the run has gone back instead."""
         number = self._progress.step
-        is_careful, ends_epoch = number < self._careful_until, (number + 1) % self._per_epoch == 0
+        count = number % self._per_epoch + 1
+        is_careful, ends_epoch = number < self._careful_until, count == self._per_epoch
         is_due = ends_epoch or time.monotonic() - self._checkpoint_time >= self._options.checkpoint_interval
-        ends_interval = ends_epoch or (number % self._per_epoch + 1) % self._options.print_interval == 0
+        ends_interval = ends_epoch or count % self._options.print_interval == 0
         # Nothing is reported, kept or cleared until the state is known to be finite.
-        is_checked = is_careful or is_due or ends_interval or (number + 1) % _STEPS_BETWEEN_SNAPSHOTS == 0
+        is_checked = is_careful or is_due or ends_interval or count % _STEPS_BETWEEN_SNAPSHOTS == 0
         scores, trouble = self._try_step(minibatch)
         arrays = self._trainer.snapshot() if is_checked and not trouble else {}
         if not finishing.all_finite(arrays):
@@ -169,7 +172,8 @@ class Run:
             scores, arrays, is_checked = {}, self._snapshot.arrays, True
             self._skip(minibatch, trouble)
         else:
-            self._proven = self._snapshot
+            if not self._exceeds(_size(scores), _POOR_RATIO):
+                self._proven = self._snapshot
             if self._progress.first_objective is None:
                 self._progress.first_objective = _size(scores)
         progress = self._progress
@@ -185,10 +189,10 @@ class Run:
             self._end_epoch(arrays)
         if is_checked:
             self._snapshot = _Snapshot(progress.copy(), arrays | self._average)
-        if is_due and progress.first_objective is not None:
+        if is_due and progress.first_objective is not None:  # Until a step succeeds, the folder is free for any run.
             self._write_checkpoint(self._snapshot)
-        elif ends_interval and progress.first_objective is not None:
-            self._folder.write_metrics(progress.metrics)
+        elif ends_interval and time.monotonic() - self._plot_time > _SECONDS_BETWEEN_PLOTS:
+            self._write_metrics()
         return scores
 
     def _try_step(self, minibatch: Minibatch) -> tuple[Scores, str]:
@@ -197,20 +201,23 @@ class Run:
         if self._task.training.zero_component_stats and number % self._per_epoch % _STEPS_BETWEEN_FORGETTING == 0:
             self._trainer.forget_statistics()
         dropout = self._dropout.proportions(number / max(self._steps - 1, 1))
-        try:
-            outcomes = self._trainer.take_step(number, minibatch.example, self._rate(number), dropout)
-        except NotFiniteError as error:
-            return {}, str(error).removeprefix("training diverged: ")
-        except NnetError as error:
-            raise NnetError(f"{minibatch.origin()}: {error}") from None
-        scores, first = outcomes[0].scores, self._progress.first_objective
-        if any(score.failures for outcome in outcomes for score in outcome.scores.values()):
-            return {}, "the objective cannot be computed"
-        if not all(outcome.overall_factor > 0 for outcome in outcomes):
-            return {}, "the change of the parameters is not finite"
-        if first is not None and _size(scores) > max(first, 1) * _WORST_OBJECTIVE_RATIO:
-            return {}, f"the objective has reached a size of {_size(scores):g}"
-        return scores, ""
+        with minibatch.blamed():
+            try:
+                outcomes = self._trainer.take_step(number, minibatch.example, self._rate(number), dropout)
+            except NotFiniteError as error:
+                return {}, str(error).removeprefix("training diverged: ")
+        faults = [self._fault(outcome.scores) for outcome in outcomes]
+        faults += ["the change of the parameters is not finite" for own in outcomes if not own.overall_factor > 0]
+        return outcomes[0].scores, next(filter(None, faults), "")
+
+    def _fault(self, scores: Scores) -> str:
+        if any(score.failures or not math.isfinite(score.total) for score in scores.values()):
+            return "the objective cannot be computed"
+        size = _size(scores)
+        return f"the objective has reached a size of {size:g}" if self._exceeds(size, _DIVERGED_RATIO) else ""
+
+    def _exceeds(self, size: float, ratio: float) -> bool:
+        return (first := self._progress.first_objective) is not None and size > max(first, 1) * ratio
 
     def _rate(self, step: int) -> float:
         options = self._options
@@ -232,8 +239,7 @@ class Run:
         path = self._folder.file(f"last-good.{self._extension}")
         if self._proven or not os.path.exists(path):
             self._write_model(self._model_with((self._proven or self._snapshot).arrays), path)
-        if self._progress.first_objective is not None:
-            self._folder.write_metrics(self._progress.metrics)
+        self._write_metrics()
         epoch = min(self._progress.step // self._per_epoch + 1, self._options.num_epochs)
         raise NnetError(
             f"training keeps diverging in epoch {epoch}: {reason}. The last good model is {path}. "
@@ -271,11 +277,8 @@ class Run:
             return {}
         validator.start(arrays, self._dropout.proportions(self._progress.step / self._steps))
         with closing(data.minibatches(0, 0)) as minibatches:
-            for example, origin in minibatches:
-                try:
-                    validator.add(example)
-                except NnetError as error:
-                    raise NnetError(f"{origin()}: {error}") from None
+            for minibatch in minibatches:
+                validator.measure(minibatch)
         accuracies = {name: Score(right.sum(), total.sum()) for name, (right, total) in validator.class_weights.items()}
         accuracies = {name: own for name, own in accuracies.items() if not is_quadratic(self._network, name)}
         return _measures(validator.objectives) | ({"accuracy": averages(accuracies)} if accuracies else {})
@@ -289,22 +292,28 @@ class Run:
 
     def _write_checkpoint(self, snapshot: _Snapshot) -> None:
         self._folder.write_checkpoint(Checkpoint(self._command, vars(snapshot.progress), snapshot.arrays))
-        self._folder.write_metrics(snapshot.progress.metrics)
         self._checkpoint_time = time.monotonic()
+        self._write_metrics()
+
+    def _write_metrics(self) -> None:
+        if self._progress.first_objective is not None:
+            self._folder.write_metrics(self._progress.metrics)
+        self._plot_time = time.monotonic()
 
     def _finish(self) -> None:
         task, progress, last = self._task, self._progress, self._trainer.model_arrays()
         has_priors = self._options.adjust_priors and self._extension == "mdl" and task.criterion is FRAME_TARGETS
         probe = Probe(self._network, self._backend, Mode(store_statistics=True), task.criterion, has_priors)
         count = min(max(int(self._steps * _REFRESHING_SHARE), _LEAST_REFRESHING_STEPS), _MOST_REFRESHING_STEPS)
-        sample = task.data, self._seed, self._options.num_epochs, min(count, self._per_epoch)
+        sample = partial(task.data.minibatches, self._seed, self._options.num_epochs)
+        settings = self._dropout.proportions(1), sample, min(count, self._per_epoch), self._fault
         candidates = {progress.averaged: last | finishing.as_parameters(self._average), 1: last}
-        results = {
-            n: finishing.refresh(probe, own, self._dropout.proportions(1), *sample) for n, own in candidates.items()
-        }
+        results = {number: finishing.refresh(probe, arrays, *settings) for number, arrays in candidates.items()}
         models, best = max(results.items(), key=lambda item: item[1].objective)
-        if best.objective < -max(progress.first_objective or 0, 1) * _WORST_OBJECTIVE_RATIO:
+        if best.objective == -math.inf:
             self._give_up("the last model has no usable objective")
+        if self._exceeds(-best.objective, _POOR_RATIO):
+            _log.warning("The model is much worse than at the first step. Try a lower --initial-learning-rate.")
         for number, own in results.items():
             name = f"the average of the last {number} models" if number > 1 else "the last model"
             _log.info(
@@ -318,12 +327,12 @@ class Run:
         if progress.skipped:
             _log.warning("Skipped %d of %d steps, which diverged.", len(progress.skipped), self._steps)
         self._write_model(finishing.with_priors(self._model_with(best.arrays), best), self.final_path)
-        self._folder.write_metrics(progress.metrics)
+        self._write_metrics()
         progress.finished = True
         self._write_checkpoint(self._snapshot._replace(progress=progress))
 
     def _model_with(self, arrays: Arrays) -> Model:
-        """It has the task's own settings, so nothing in it is frozen."""
+        """It has the task's own settings, so it can be trained again with nothing frozen."""
         network = finishing.network_with(self._task.model.network, arrays)
         step = min(self._progress.step, self._steps - 1)
         network.set_learning_rate(self._rate(step))
@@ -331,6 +340,8 @@ class Run:
         for name, component in NetworkState(network).components.items():
             if name in proportions and isinstance(component, RandomComponent):
                 component.dropout_proportion = proportions[name]
+        originals = self._task.model.network.components
+        network.components |= {name: own for name, own in originals.items() if name in self._frozen}
         return self._task.model._replace(network=network)
 
     def _write_model(self, model: Model, path: str) -> None:
