@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 import os
 import zlib
 from array import array
@@ -19,6 +20,8 @@ from nnet.io.codecs import Codec
 from nnet.io.spool import Spool
 from nnet.io.tables import read_table
 from nnet.io.tokens import Reader
+
+logger = logging.getLogger(__name__)
 
 _MOST_OPEN_FILES = 64
 _IN_SPOOL = -1
@@ -72,6 +75,7 @@ class ExampleStore:
             self._table_starts.append(len(structures))
             if not sum(noted for _, noted in read_table(rspecifier, Codec(note, lambda _writer, _noted: None))):
                 raise NnetError(f"{rspecifier}: there are no examples")
+            logger.info("Found %d examples in %s", len(structures) - self._table_starts[-1], rspecifier)
         return list(paths), np.frombuffer(structures, np.int32)
 
     def read(self, numbers: Sequence[int]) -> list[Record]:

@@ -43,14 +43,16 @@ class StoredEpochs:
 
     def _minibatch(self, numbers: Numbers, counted: int, epoch: int) -> Minibatch:
         try:
-            example = self._merged(numbers.tolist())
+            return Minibatch(self._prepared(numbers, counted, epoch), partial(self._origin, numbers.tolist()))
         except NnetError:
             for number in numbers.tolist():
                 with located(self._store.describe(number)):
-                    self._merged([number])
+                    self._prepared(np.array([number]), 1, epoch)
             raise
+
+    def _prepared(self, numbers: Numbers, counted: int, epoch: int) -> Example:
         shifted_rows, io = self._shifted_rows[self._store.structures[numbers[0]]], []
-        for part in example.io:
+        for part in self._merged(numbers.tolist()).io:
             if (choices := shifted_rows.get(part.name)) is not None and isinstance(part.features, np.ndarray):
                 # Each example takes each shift in turn, and a minibatch has a mixture of them.
                 rows = choices[(numbers + epoch) % len(choices)] + choices.shape[1] * np.arange(len(numbers))[:, None]
@@ -58,10 +60,9 @@ class StoredEpochs:
             if part.name in self._weighted and counted < len(numbers):
                 part = _weighted(part, (np.arange(len(numbers)) < counted).astype(np.float32))
             if isinstance(part.features, ChainSupervision):
-                with located(self._store.describe(numbers[0])):
-                    _ = part.features.trellis  # which is kept, and so made in the background
+                _ = part.features.trellis  # which is kept, and so made in the background
             io.append(part)
-        return Minibatch(Example(io), partial(self._origin, numbers.tolist()))
+        return Example(io)
 
     def _merged(self, numbers: list[int]) -> Example:
         return merge(self._store.read(numbers))

@@ -43,8 +43,9 @@ def assert_resumes(tmp_path, stops, *arguments):
         (CONFIG, ["--momentum=0.5"], None),
         (CONFIG, ["--backstitch-training-scale=0.3", "--backstitch-training-interval=2"], {3: np.nan, 8: 1e38}),
         (SHARED_AND_RECURRENT, [], None),
+        (CONFIG.replace("dim=5", "dim=260"), [], None),  # so wide that natural gradient measures its norms
     ],
-    ids=["momentum", "backstitch and skipped steps", "shared and recurrent"],
+    ids=["momentum", "backstitch and skipped steps", "shared and recurrent", "wide"],
 )
 def test_frame_level_runs(tmp_path, config, flags, spoil):
     model, egs = write_inputs(tmp_path, config, spoil, count=38, lengths=(4, 4, 5))
