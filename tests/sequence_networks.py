@@ -62,6 +62,19 @@ DECODERS = {
         layer("top", "Tanh", "dim=16", "input=gates"),
         layer("found", "AdditiveAttention", "input-dim=16 memory-dim=16 attention-dim=4", "input=top memory=encoder"),
     ],
+    "Kaldi's cell": [
+        layer("gates", "Affine", "input-dim=32 output-dim=64", "input=Append(phones, IfDefined(Offset(top, -1)))"),
+        layer(
+            "cell",
+            "LstmNonlinearity",
+            "cell-dim=16 self-repair-scale=0",
+            "input=Append(gates, IfDefined(Offset(c, -1)))",
+        ),
+        layer("truncated", "BackpropTruncation", "dim=32 scale=0.9", "input=cell"),
+        "dim-range-node name=c input-node=truncated dim-offset=0 dim=16",
+        layer("later", "Tanh", "dim=16 self-repair-scale=0", "input=Sum(letters, IfDefined(Offset(later, 1)))"),
+        layer("top", "AdditiveAttention", "input-dim=32 memory-dim=16 attention-dim=4", "input=cell memory=later"),
+    ],
     "no attention": [
         layer("top", "AttentionLstm", "input-dim=32 cell-dim=16", "input=Append(phones, ReplaceIndex(encoder, t, 0))")
     ],

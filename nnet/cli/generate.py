@@ -56,10 +56,11 @@ def command(
     options = SearchOptions(**settings)
     if 0 < options.max_length < options.min_length:
         raise NnetError(f"--min-length={options.min_length} exceeds --max-length={options.max_length}")
-    network, theirs, ours = read_model(model_in).network, *map(SymbolTable.read, (source_symbols, target_symbols))
+    network = read_model(model_in).network
+    source_table, target_table = SymbolTable.read(source_symbols), SymbolTable.read(target_symbols)
     with located(model_in):
-        search = BeamSearch(network, ours, options, with_attention=bool(attention or attention_picture))
-    sources = read_sources(source_text, theirs)
+        search = BeamSearch(network, target_table, options, with_attention=bool(attention or attention_picture))
+    sources = read_sources(source_text, source_table)
     with ExitStack() as stack:
         text_file = stack.enter_context(open_output(text_out))
         score_file, picture_file = (
@@ -70,16 +71,15 @@ def command(
         alignments = []
         for at, (_, key, given) in enumerate(sources):
             numbers, log_probability, weights, positions = found[at]
-            symbols = [ours.symbols[number] for number in numbers]
+            symbols = [target_table.symbols[number] for number in numbers]
             text_file.write(f"{' '.join([key, *symbols])}\n".encode())
             if score_file:
                 score_file.write(f"{key} {log_probability:g}\n".encode())
             if table and weights is not None:
                 table.write(key, weights)
             if picture_file and weights is not None and positions is not None:
-                alignments.append(
-                    Alignment(key, [*symbols, END], [theirs.symbols[given[t]] for t in positions], weights)
-                )
+                attended = [source_table.symbols[given[t]] for t in positions]
+                alignments.append(Alignment(key, [*symbols, END], attended, weights))
         if picture_file:
             picture_file.write(picture(alignments))
     if cut := [source for at, source in enumerate(sources) if len(found[at].numbers) == options.longest(source)]:

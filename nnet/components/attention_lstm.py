@@ -56,7 +56,7 @@ class AttentionLstmComponent(AttendingComponent):
     context_weights = matrix(no_matrix)
 
     info_entries = (
-        "cell-dim memory-dim? attention-dim projection-dim? use-mask? use-resets? reverse? clipping-threshold?"
+        "cell-dim memory-dim? attention-dim? projection-dim? use-mask? use-resets? reverse? clipping-threshold?"
     )
     examples = (
         "input-dim=3 cell-dim=4 memory-dim=5",
@@ -110,9 +110,6 @@ class AttentionLstmComponent(AttendingComponent):
             DIMENSION.check("attention-dim", self.attention_dim)
         elif self.attention_dim or self.use_mask:
             raise NnetError("attention-dim and use-mask need a memory-dim")
-
-    def describe(self, singular_values: bool) -> list[str]:
-        return [entry for entry in super().describe(singular_values) if entry != "attention-dim=0"]
 
     def forward(self, scope: Scope) -> Tensor:
         t, n = (index[:, 0] for index in np.broadcast_arrays(*scope.frame_indexes()))

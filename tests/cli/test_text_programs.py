@@ -7,11 +7,11 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from nnet.data.examples import EXAMPLE
+from nnet.data.examples import EXAMPLE, Example, ExampleIo
 from nnet.io.tables import read_table
 from nnet.model.files import write_network
 from tests.cli.outcomes import the_error
-from tests.random_data import network_of, read_matrices, succeed
+from tests.random_data import network_of, parameters_of, read_matrices, relative_error, succeed, write_examples
 from tests.sequence_networks import DECODERS, LETTERS, PHONES, sequence_config
 
 GET_EGS = ("get-text-egs", "letters", "phones", "source", "target", "ark:egs")
@@ -73,6 +73,31 @@ def test_bad_texts(capfd, name, text, message):
     Path("egs").write_text("earlier")
     assert message in the_error(capfd, *GET_EGS)
     assert Path("egs").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("kind", ["plain", "Kaldi's cell"])
+def test_a_ragged_minibatch_trains_as_its_padded_sequences_would_alone(kind):
+    """In gradient mode, the changes of single steps from one model add up."""
+    network = network_of(sequence_config(*DECODERS[kind]))
+    for component in network.updatable_components.values():
+        component.is_gradient, component.learning_rate = True, 0.1
+    write_network(network, "model")
+    Path("source").write_text("one a b\ntwo c a a b\n")
+    Path("target").write_text("one X Y X X\ntwo Y\n")
+
+    def examples(multiple):
+        succeed(*GET_EGS[:1], f"--pad-to-multiple={multiple}", *GET_EGS[1:])
+        return [example for _, example in read_table("ark:egs", EXAMPLE)]
+
+    def change(example):
+        succeed("train", *GENERATE[1:], "--max-param-change=0", "model", write_examples("egs", [example]), "trained")
+        return parameters_of("trained") - parameters_of("model")
+
+    joined = [
+        ExampleIo(one.name, np.r_[one.indexes, two.indexes + np.int32([1, 0, 0])], np.r_[one.dense(), two.dense()])
+        for one, two in zip(*(example.io for example in examples(1)), strict=True)
+    ]
+    assert relative_error(change(Example(joined)), sum(map(change, examples(4)))) < 1e-4
 
 
 def test_a_trained_model_spells_words_that_it_has_not_seen():

@@ -311,7 +311,7 @@ def test_info_lines():
     assert "component-node name=layer component=layer input=input-probe memory=source-probe input-dim=3" in lines[-4]
     assert lines[-3].startswith(
         "component name=layer type=AttentionLstmComponent, input-dim=3, output-dim=4, learning-rate=0.001, cell-dim=4,"
-        " memory-dim=5, attention-dim=4, clipping-threshold=2, use-natural-gradient=true, rank-in=20, rank-out=40,"
+        " memory-dim=5, clipping-threshold=2, use-natural-gradient=true, rank-in=20, rank-out=40,"
         " input-weights-rms=0, recurrent-weights-rms=0, bias-rms=0.1,"
     )
 
@@ -324,7 +324,7 @@ def test_info_lines():
         (f"{LSTM} use-mask=true", "need a memory-dim"),
         (f"{LSTM} memory-dim=2 attention-dim=0", "attention-dim must be between 1"),
         (f"{LSTM} clipping-threshold=-1", "must be zero or more"),
-        ("type=AttentionLstmComponent input-dim=4 cell-dim=1000000", "exceed the limit"),
+        ("type=AttentionLstmComponent input-dim=1000 cell-dim=1000000", "exceed the limit"),
     ],
 )
 def test_bad_options(options, message):
