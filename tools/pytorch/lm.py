@@ -14,10 +14,11 @@ from torch.nn import functional
 from nnet.data.ngrams import NgramMaker, ngram_examples
 from nnet.data.symbols import SymbolTable, read_sentences
 from nnet.model.config import build_network
+from nnet.model.edits import apply_edits
 from nnet.training.trainer import TrainingOptions
 
 RECIPE = Path(__file__).resolve().parents[2] / "egs" / "lm"
-LEARNING_RATE = 0.0003
+LEARNING_RATE = 0.001
 OPTIONS = TrainingOptions()
 MINIBATCHES = 300
 MINIBATCH_SIZE = 512
@@ -30,6 +31,7 @@ def prepare(folder, count):
         runpy.run_path(str(RECIPE / "local" / "prepare_text.py"))["prepare"](str(folder / "text"), folder)
     table, config = SymbolTable.read(str(folder / "words.txt")), (RECIPE / "conf" / "network.config").read_text()
     network = build_network(config.replace("NUM_SYMBOLS", str(table.size)).splitlines())
+    apply_edits(network, ["set-weight-decay weight-decay=0"])  # PyTorch's side has none
     ngrams = NgramMaker(table, network.dim("input") + 1).make(read_sentences(str(folder / "train.txt")))
     return network, list(islice(ngram_examples(ngrams, table.size, MINIBATCH_SIZE, 0), count))
 
