@@ -12,29 +12,19 @@ from nnet.compiler.state import NetworkState
 from nnet.compiler.tracing import Request, Trace
 from nnet.components.scope import TEST_MODE
 from nnet.errors import NnetError
+from nnet.inference.options import InferenceOptions
 from nnet.model.context import depends_on_chunking, full_context, ignores_extra_right_context, simple_context
 from nnet.model.demand import NodeGraph
 from nnet.model.frame_keys import pack
 from nnet.model.network import Network
+from nnet.tensor.expression import Tensor
 from nnet.tensor.graph import Graph
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer, Program
 
-_MOST_CACHED_PROGRAMS = 256
+__all__ = ["MOST_CACHED_PROGRAMS", "ChunkShape", "Compiled", "ForwardPass", "InferenceOptions", "Utterance"]
 
-
-class InferenceOptions(NamedTuple):
-    """Each is the flag of `nnet-compute` with the same name."""
-
-    frame_subsampling_factor: int = 1
-    frames_per_chunk: int = 50
-    extra_left_context: int = 0
-    extra_right_context: int = 0
-    extra_left_context_initial: int = -1
-    extra_right_context_final: int = -1
-    online_ivector_period: int = 0
-    acoustic_scale: float = 1.0
-    apply_exp: bool = False
+MOST_CACHED_PROGRAMS = 256
 
 
 class Utterance(NamedTuple):
@@ -79,8 +69,8 @@ class ForwardPass:
         self.output_dim = network.dim("output")
         if priors is not None and (len(priors) != self.output_dim or not (priors > 0).all()):
             raise NnetError(f"the priors must be {self.output_dim} positive numbers, one for each output")
-        self._priors, self._state = priors, NetworkState(network)
-        self.compile = lru_cache(_MOST_CACHED_PROGRAMS)(self._compile)
+        self._priors, self.state = priors, NetworkState(network)
+        self.compile = lru_cache(MOST_CACHED_PROGRAMS)(self._compile)
 
     def run(self, backend: Backend, shape: ChunkShape, features: Array, ivectors: Array | None = None) -> Array:
         """From [input frames, chunks, dim] to [output frames, chunks, dim], which is valid until the next run."""
@@ -97,10 +87,13 @@ class ForwardPass:
         if "ivector" in self.network.input_names:
             inputs["ivector"] = pack([0])
         outputs = {"output": pack(np.arange(shape.outputs) * options.frame_subsampling_factor)}
-        trace = Trace(graph, self._state, Request(inputs, outputs, chunks), TEST_MODE)
-        output = trace.outputs["output"]
+        trace = Trace(graph, self.state, Request(inputs, outputs, chunks), TEST_MODE)
+        variable = self.finished(trace.outputs["output"])
+        return Compiled(lower(graph), trace.inputs, variable)
+
+    def finished(self, output: Tensor) -> Buffer:
+        """A variable that gets the network's output after the priors, the scale and the exponential."""
         if self._priors is not None:
             output -= output.constant(self._priors).log()
-        output *= options.acoustic_scale
-        variable = (output.exp() if options.apply_exp else output).export("output")
-        return Compiled(lower(graph), trace.inputs, variable)
+        output *= self.options.acoustic_scale
+        return (output.exp() if self.options.apply_exp else output).export("output")

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from typing import Protocol
 
 import numpy as np
 
@@ -10,17 +11,25 @@ from nnet.errors import NnetError, located
 from nnet.inference.forward import Utterance
 from nnet.io.codecs import MATRIX, TOKEN, VECTOR
 from nnet.io.tables import RandomAccessTable, read_table
-from nnet.model.network import Network
 from nnet.tensor.operations import Array
 
 _log = logging.getLogger(__name__)
+
+
+class Dimensions(Protocol):
+    """A network, or a model that holds one."""
+
+    @property
+    def input_names(self) -> list[str]: ...
+
+    def dim(self, name: str) -> int: ...
 
 
 class UtteranceReader:
     """As in Kaldi, an utterance that is empty or has no i-vector gets a warning and counts as failed."""
 
     def __init__(
-        self, network: Network, features: str, ivectors: str = "", utt2spk: str = "", online_ivectors: str = ""
+        self, network: Dimensions, features: str, ivectors: str = "", utt2spk: str = "", online_ivectors: str = ""
     ) -> None:
         self._network, self._features = network, features
         self._ivectors, self._utt2spk, self._online_ivectors = ivectors, utt2spk, online_ivectors
@@ -61,7 +70,12 @@ class UtteranceReader:
 
     def _check(self, table: str, key: str, values: Array, node: str) -> None:
         with located(f"{table}: utterance '{key}'"):
-            if values.shape[-1] != (dim := self._network.dim(node)):
-                raise NnetError(f"its dimension is {values.shape[-1]}, but the model's '{node}' has dimension {dim}")
-            if not np.isfinite(values).all():
-                raise NnetError("it holds a NaN or an infinity")
+            check_input(self._network, node, values)
+
+
+def check_input(network: Dimensions, node: str, values: Array, subject: str = "it") -> None:
+    if values.shape[-1] != (dim := network.dim(node)):
+        owner = "its" if subject == "it" else f"{subject}'s"
+        raise NnetError(f"{owner} dimension is {values.shape[-1]}, but the model's '{node}' has dimension {dim}")
+    if not np.isfinite(values).all():
+        raise NnetError(f"{subject} holds a NaN or an infinity")

@@ -82,7 +82,9 @@ class _Stream(_Method):
         if waiting:
             # Running the program at hand once more is cheaper than compiling a shorter one.
             needed = (waiting[-1][2] + len(waiting[-1][1])) * subsampling
-            size = self._tile_frames if has_full_tile else min(self._tile_frames, _round_up(needed, 8 * self._period))
+            # Four sizes to an octave, so that calls on single utterances share a few programs.
+            step = self._period << max(3, (needed // self._period).bit_length() - 3)
+            size = self._tile_frames if has_full_tile else min(self._tile_frames, _round_up(needed, step))
             while waiting:
                 yield from self._run_tile(size, frames, waiting)
                 frames = frames[size:]
