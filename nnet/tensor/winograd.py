@@ -1,12 +1,13 @@
-"""A window of three taps with half the multiplications: Winograd's F(4, 3), as in Lavin and Gray (2016).
+"""A window of three taps with about half the multiplications: Winograd's minimal filtering F(m, 3).
 
 It runs along the last window only, which for a convolution is the height, so frames stay independent of each other.
-That axis is cut into tiles of 4 outputs, which read 6 inputs. Fixed sums of those inputs, and of the 3 taps' weights,
-give 6 points. Each point is one product under the other windows, and fixed sums of the 6 results are the outputs.
-Rounding errors are a few times those of the plain product.
+That axis is cut into tiles of m outputs, which read m + 2 inputs. Fixed sums of those inputs, and of the 3 taps'
+weights, give m + 2 points. Each point is one product under the other windows, and fixed sums of the results are the
+outputs. Rounding errors grow with m, in single precision from 7e-7 of the result at m = 4 to 4e-6 at m = 7.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from math import prod
 
 import numpy as np
@@ -16,24 +17,13 @@ from nnet.tensor.graph import View
 from nnet.tensor.operations import Array
 from nnet.tensor.windows import Block, Window, padded
 
-# Each has a row for each point.
-_INPUTS = np.array(
-    [
-        [4, 0, -5, 0, 1, 0],
-        [0, -4, -4, 1, 1, 0],
-        [0, 4, -4, -1, 1, 0],
-        [0, -2, -1, 2, 1, 0],
-        [0, 2, -1, -2, 1, 0],
-        [0, 4, 0, -5, 0, 1],
-    ]
-)
-_TAPS = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
-_OUTPUTS = np.array([[1, 0, 0, 0], [1, 1, 1, 1], [1, -1, 1, -1], [1, 2, 4, 8], [1, -2, 4, -8], [0, 0, 0, 1]])
-_POINTS, _TILE = _OUTPUTS.shape
+# Where polynomials are evaluated, besides infinity. These are exact in binary, and their powers stay moderate.
+_PLACES = np.array([0, 1, -1, 0.5, -2, 2, -0.5, 4])
+_TILE_SIZES = range(2, len(_PLACES))
 _AXIS = -2
 
 # Multiplications that must be saved: for each element of the points, whose sums are passes over memory; and in all,
-# since there are six times as many products to compile and to launch.
+# since there are several times as many products to compile and to launch.
 LEAST_SAVING_PER_ELEMENT = 24
 LEAST_SAVING = 20_000_000
 
@@ -43,7 +33,7 @@ def saves_work(block: Block, units: int) -> bool:
     *others, window = block.windows
     if (window.taps, window.step, window.dilation) != (3, 1, 1):
         return False
-    features, points = block.source.shape[-1], _POINTS * _tiles(window.outputs)
+    features, points = block.source.shape[-1], _points(window.outputs, _tile_size(window.outputs))
     rows = prod(other.outputs for other in others)
     saving = rows * (3 * window.outputs - points) * prod(other.taps for other in others) * features * units
     return saving >= max(LEAST_SAVING, LEAST_SAVING_PER_ELEMENT * rows * points * (features + units))
@@ -53,34 +43,54 @@ def times(block: Block, weights: Tensor) -> Tensor:
     """`Spliced([block]).times(weights)`."""
     *others, window = block.windows
     source, units = block.source, weights.shape[0]
-    inputs = Window(_tiles(window.outputs), _POINTS, window.start, _TILE)
-    outputs = Window(inputs.outputs, _TILE, 0, _TILE)
+    size = _tile_size(window.outputs)
+    outputs = Window(-(-window.outputs // size), size, 0, size)
+    inputs = outputs._replace(taps=size + 2, start=window.start)
+    of_inputs, of_taps, of_outputs = _factors(size)
     filters, taps = weights.detach().reshape(units, *block.column_shape), Window(1, 3, 0, 3)
-    blocks = [Block(point, (*others, Window(inputs.outputs))) for point in _to_points(source, inputs, _INPUTS)]
-    pairs = list(zip(blocks, _to_points(filters, taps, _TAPS), strict=True))
+    blocks = [Block(point, (*others, Window(inputs.outputs))) for point in _to_points(source, inputs, of_inputs)]
+    pairs = list(zip(blocks, _to_points(filters, taps, of_taps), strict=True))
 
     def weights_gradient(gradient: Tensor) -> Tensor:
-        slopes = zip(pairs, _to_points(gradient, outputs, _OUTPUTS), strict=True)
+        slopes = zip(pairs, _to_points(gradient, outputs, of_outputs), strict=True)
         points = [own.correlated(slope).reshape(*share.shape) for (own, share), slope in slopes]
-        return _from_points(points, taps, _TAPS, 3).reshape(*weights.shape)
+        return _from_points(points, taps, of_taps, 3).reshape(*weights.shape)
 
     def source_gradient(gradient: Tensor) -> Tensor:
-        slopes = zip(pairs, _to_points(gradient, outputs, _OUTPUTS), strict=True)
+        slopes = zip(pairs, _to_points(gradient, outputs, of_outputs), strict=True)
         points = [own.source_gradient(slope, share) for (own, share), slope in slopes]
-        return _from_points(points, inputs, _INPUTS, source.shape[_AXIS])
+        return _from_points(points, inputs, of_inputs, source.shape[_AXIS])
 
-    result = _from_points([own.times(share) for own, share in pairs], outputs, _OUTPUTS, window.outputs)
+    result = _from_points([own.times(share) for own, share in pairs], outputs, of_outputs, window.outputs)
     return result.with_gradient((weights, weights_gradient), (source, source_gradient))
 
 
-def _tiles(length: int) -> int:
-    return -(-length // _TILE)
+def _points(length: int, size: int) -> int:
+    return -(-length // size) * (size + 2)
+
+
+def _tile_size(length: int) -> int:
+    return min(_TILE_SIZES, key=lambda size: _points(length, size))
+
+
+@cache
+def _factors(size: int) -> tuple[Array, Array, Array]:
+    """Those of the inputs, the taps and the outputs, each with a row for each point.
+
+    Multiplying two polynomials is evaluating both, and interpolating the products. A correlation is its transpose.
+    """
+    places = _PLACES[: size + 1]
+    others = [np.delete(places, number) for number in range(len(places))]
+    interpolation = [np.append(np.poly(roots)[::-1], 0) for roots in others] + [np.poly(places)[::-1]]
+    divisors = [np.prod(place - roots) for place, roots in zip(places, others, strict=True)] + [1]
+    taps, outputs = (np.vstack([np.vander(places, count, True), np.eye(count)[-1]]) for count in (3, size))
+    return np.array(interpolation), taps / np.array(divisors)[:, None], outputs
 
 
 def _to_points(value: Tensor, window: Window, factors: Array) -> list[Tensor]:
     """For each row of `factors`, that sum of the window's taps."""
     taps = _read(value.detach(), [window.read_by(tap) for tap in range(window.taps)])
-    return [add_all(tap * float(factor) for factor, tap in zip(row, taps, strict=True) if factor) for row in factors]
+    return [_total([tap * float(factor) for factor, tap in zip(row, taps, strict=True) if factor]) for row in factors]
 
 
 def _from_points(points: Sequence[Tensor], window: Window, factors: Array, length: int) -> Tensor:
@@ -98,7 +108,7 @@ def _from_points(points: Sequence[Tensor], window: Window, factors: Array, lengt
         for (indexes, factor, _), part in zip(uses, _read(point, [span for *_, span in uses]), strict=True):
             terms[indexes].append(part * factor)
     *leading, _, features = points[0].shape
-    parts = [((*map(range, leading), indexes, range(features)), add_all(own).node) for indexes, own in terms.items()]
+    parts = [((*map(range, leading), indexes, range(features)), _total(own).node) for indexes, own in terms.items()]
     return Tensor(graph, graph.assemble((*leading, whole, features), parts)).slice(_AXIS, range(length))
 
 
@@ -111,3 +121,8 @@ def _read(value: Tensor, spans: Sequence[range]) -> list[Tensor]:
     # Even the whole of a product is read through a view, or each sum would become the epilogue of a different one.
     views = (View.of_region((*leading, span, range(value.shape[-1]))) for span in moved)
     return [Tensor(graph, graph.view(value.node, view)) for view in views]
+
+
+def _total(terms: Sequence[Tensor]) -> Tensor:
+    """Last term first: several sums begin alike, and a shared beginning would take one of a kernel's few outputs."""
+    return add_all(reversed(terms))

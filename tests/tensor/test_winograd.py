@@ -36,7 +36,7 @@ def results(backend, times, source_shape, windows, units=3):
 @pytest.mark.parametrize("seed", range(40))
 def test_equals_the_plain_product(seed):
     random = np.random.default_rng(seed)
-    frames, height, features, outputs, taps = random.integers(1, (7, 14, 4, 14, 4)).tolist()
+    frames, height, features, outputs, taps = random.integers(1, (7, 20, 4, 20, 4)).tolist()
     time = Window(frames, taps, *random.integers((-2, 1, 1), (1, 3, 3)).tolist())
     case = (frames, 2, height, features), (time, Window(2), Window(outputs, 3, int(random.integers(-3, 2))))
     ours, expected = (results(ReferenceBackend(np.float64), times, *case) for times in (winograd.times, plain))
@@ -54,11 +54,12 @@ def test_the_weight_gradient_with_one_feature(name):
 
 
 @pytest.mark.parametrize("name", BACKENDS)
-def test_single_precision_loses_little(name):
-    case = (5, 3, 14, 32), (Window(5, 3, -1), Window(3), Window(14, 3, -1)), 20
+@pytest.mark.parametrize(("height", "tolerance"), [(8, 2e-6), (14, 8e-6)], ids=["tiles-of-4", "tiles-of-7"])
+def test_single_precision_loses_little(name, height, tolerance):
+    case = (5, 3, height, 32), (Window(5, 3, -1), Window(3), Window(height, 3, -1)), 20
     exact = results(ReferenceBackend(np.float64), plain, *case)
     for ours, expected in zip(results(make_backend(name), winograd.times, *case), exact, strict=True):
-        assert np.linalg.norm(ours - expected) < 2e-6 * np.linalg.norm(expected)
+        assert np.linalg.norm(ours - expected) < tolerance * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +68,7 @@ def test_single_precision_loses_little(name):
         (64, 48, Window(14, 3, -1), True),
         (1, 48, Window(14, 3, -1), False),
         (6400, 4, Window(14, 3, -1), False),
-        (64, 256, Window(2, 3, -1), False),
+        (64, 256, Window(1, 3, -1), False),
         (64, 48, Window(7, 3, -1, step=2), False),
         (64, 48, Window(14, 3, -2, dilation=2), False),
         (64, 48, Window(14, 5, -2), False),
