@@ -1,0 +1,1 @@
+"""ONNX models, translated from the graphs that the compiler traces."""
