@@ -35,11 +35,9 @@ def checked_options(given: Mapping[str, Any], defaults: Mapping[str, Any], limit
             raise NnetError(f"there is no option '{name}'{suggestion(name, defaults)}")
         kind = type(defaults[name])
         accepted, wanted = _KINDS.get(kind, (str, "a string"))
-        if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool):
+        if not isinstance(value, accepted) or (isinstance(value, bool) and kind is not bool) or value != value:
             raise NnetError(f"{name} must be {wanted}, not {value!r}")
         least, most = limits.get(name, (None, None))
-        if kind is float and not abs(value) <= sys.float_info.max:
-            raise NnetError(f"{name} must be finite, not {value}")
         if least is not None and value < least:
             raise NnetError(f"{name} must be at least {least}, not {value}")
         if most is not None and value > most:
@@ -63,14 +61,6 @@ def filename(name: Filename) -> str:
     if path.rstrip().endswith("|"):
         raise NnetError(f"the path {path!r} would be taken for a command")
     return os.path.join(os.curdir, path)
-
-
-def table_name(name: Filename) -> str:
-    """A string is an rspecifier. A path is an archive, or a script if it ends in .scp."""
-    if isinstance(name, str):
-        return name
-    path = filename(name)
-    return f"{'scp' if path.endswith('.scp') else 'ark'}:{path}"
 
 
 def lines_of(text: str) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from functools import cache
@@ -25,6 +25,9 @@ from nnet.tensor.operations import Array
 if TYPE_CHECKING:
     from nnet.api.running import Runner, Stream
     from nnet.data.examples import Example
+    from nnet.training.fit.run import Status
+
+    Examples = Filename | Iterable[Example | tuple[Any, ...]]
 
 USE_GPU = ("yes", "no", "optional", "wait")
 _STREAM_OPTIONS = (
@@ -147,6 +150,7 @@ class Model:
         with self._lock:
             yield (network := deepcopy(self._contents.network))
             network.check()
+            self._replace(network)  # which frees the old one first
             self._replace(deepcopy(network))
 
     def edit(self, directives: str) -> None:
@@ -193,23 +197,45 @@ class Model:
 
     def train(
         self,
-        minibatches: Filename | Iterable[Example | tuple[Any, ...]],
+        minibatches: Examples,
         *,
         learning_rate: float | None = None,
         den_fst: Filename = "",
+        progress: Callable[[Iterable[Any]], Iterable[Any]] = iter,
         **options: Option,
     ) -> dict[str, float]:
         """A step for each minibatch, as in nnet-train or, with `den_fst`, nnet-chain-train. Gives the objectives.
 
-        The minibatches are a table, or examples, or tuples of the arguments of `example`.
+        The minibatches are a table, or examples, or tuples of the arguments of `example`. `progress`, such as tqdm,
+        is wrapped around them.
         """
         from nnet.api.training import train
 
         with self._lock:
             network = deepcopy(self._contents.network)
-            objectives = train(network, self._backend, minibatches, learning_rate, filename(den_fst), options)
+            objectives = train(network, self._backend, minibatches, learning_rate, filename(den_fst), options, progress)
             self._replace(network)
         return objectives
+
+    def fit(
+        self,
+        egs: Examples | Sequence[Filename],
+        folder: Filename,
+        *,
+        valid_egs: Examples | None = None,
+        den_fst: Filename = "",
+        on_step: Callable[[Status], None] = lambda _status: None,
+        **options: Option,
+    ) -> None:
+        """A run of nnet-fit on unmerged examples, or what is left of it. The model becomes its result."""
+        from nnet.api.fitting import fit_in_memory, fit_options
+
+        given = fit_options(options, bool(den_fst)) | {"den_fst": filename(den_fst)}
+        with self._lock:
+            path = fit_in_memory(self._contents, egs, valid_egs, filename(folder), given, self._backend, on_step)
+            final = files.read_model(path)
+            self._replace(final.network)
+            self._contents = final  # which may have new priors
 
     # Writing
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from nnet.api.arguments import Filename, Limits, checked_options, chosen, floats, on_host, table_name
+from nnet.api.arguments import Filename, Limits, checked_options, chosen, filename, floats, on_host
+from nnet.api.fitting import as_table
 from nnet.backends.base import Backend, DeviceArray
 from nnet.data.examples import Example, ExampleIo, Features, SparseMatrix
 from nnet.errors import NnetError, located
@@ -38,6 +39,7 @@ def train(
     learning_rate: float | None,
     den_fst: str,
     given: Mapping[str, Any],
+    progress: Callable[[Iterable[Any]], Iterable[Any]],
 ) -> dict[str, float]:
     """Changes the network, and gives the average objective of each output."""
     if learning_rate is not None:
@@ -47,11 +49,11 @@ def train(
     trainer = Trainer(network, backend(), chosen(TrainingOptions, options), criterion)
     report, source = TrainingReport(options["print_interval"]), ""
     if isinstance(minibatches, str | os.PathLike):
-        source = table_name(minibatches)
+        source = minibatches if isinstance(minibatches, str) else as_table(filename(minibatches))
         examples = ((f"{source}: example '{key}'", own) for key, own in read_table(source, criterion.codec))
     else:
-        examples = as_examples(network, minibatches)
-    for place, example in examples:
+        examples = as_examples(network, minibatches, "minibatch")
+    for place, example in progress(examples):
         with located(place):
             report.add(trainer.train(example))
     if not any(score.weight for score in report.totals.values()):
@@ -71,11 +73,11 @@ def _configured(den_fst: str, given: Mapping[str, Any]) -> tuple[Criterion, dict
     return ChainCriterion(Denominator.read(den_fst), chosen(ChainOptions, options)), options
 
 
-def as_examples(network: Network, items: Iterable[Any]) -> Generator[tuple[str, Example], None, None]:
+def as_examples(network: Network, items: Iterable[Any], noun: str) -> Generator[tuple[str, Example], None, None]:
     if not isinstance(items, Iterable):
-        raise NnetError(f"expected a table or an iterable of minibatches, got {type(items).__name__}")
+        raise NnetError(f"expected a table or an iterable, got {type(items).__name__}")
     for number, item in enumerate(items, start=1):
-        with located(place := f"minibatch {number}"):
+        with located(place := f"{noun} {number}"):
             if isinstance(item, tuple) and len(item) in (2, 3):
                 item = example_of(network, *item)
             if not isinstance(item, Example):

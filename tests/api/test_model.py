@@ -238,7 +238,7 @@ MISUSES = {
     "must be True or False": lambda model: model(FEATURES, apply_exp="false"),
     "must be an integer": lambda model: model(FEATURES, frames_per_chunk=1.5),
     "must be at least 1": lambda model: model.stream(frame_subsampling_factor=0),
-    "must be finite": lambda model: model(FEATURES, acoustic_scale=np.nan),
+    "must be a number, not nan": lambda model: model(FEATURES, acoustic_scale=np.nan),
     "no option 'frames_per_chunk'": lambda model: model.stream(frames_per_chunk=20),
     "this is a raw model": lambda model: model(FEATURES, use_priors=True),
     "each utterance must be": lambda model: list(model.compute([FEATURES])),
