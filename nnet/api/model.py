@@ -17,6 +17,7 @@ from nnet.backends.selection import select_backend
 from nnet.components.config_line import suggestion
 from nnet.errors import NnetError
 from nnet.inference.options import INFERENCE_LIMITS, InferenceOptions
+from nnet.io.files import check_output_folder
 from nnet.model import files
 from nnet.model.config import build_network
 from nnet.model.network import Network
@@ -242,6 +243,13 @@ class Model:
     def save(self, name: Filename, *, binary: bool = True) -> None:
         """Write a raw model, or a .mdl if this came from one and the name ends in .mdl."""
         files.write_as_named(self._contents, filename(name), binary)
+
+    def export(self, name: Filename, *, xvector: bool | None = None, **options: Option) -> None:
+        """Write the model as ONNX, with the options of nnet-export."""
+        from nnet.api.exporting import onnx_of, write_onnx
+
+        check_output_folder(wxfilename := filename(name))
+        write_onnx(onnx_of(self._contents, xvector, options), wxfilename)
 
 
 def _integer(name: str, value: int, least: int | None = None, most: int | None = None) -> int:

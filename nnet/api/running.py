@@ -11,7 +11,7 @@ from nnet.api.arguments import floats, is_on_gpu, on_device
 from nnet.backends.base import Backend, DeviceArray
 from nnet.backends.selection import backend_of
 from nnet.errors import NnetError, located
-from nnet.inference.forward import ForwardPass, Utterance
+from nnet.inference.forward import ForwardPass, Utterance, priors_to_use
 from nnet.inference.options import InferenceOptions
 from nnet.inference.reading import check_input
 from nnet.inference.utterances import compute_utterances
@@ -38,9 +38,7 @@ class Runner:
         self.increments = lru_cache(_MOST_OPTION_SETS)(self._increments)
 
     def _forward(self, options: InferenceOptions) -> ForwardPass:
-        if options.use_priors and self._model.transition_model is None:
-            raise NnetError("--use-priors=true needs a .mdl, but this is a raw model")
-        return ForwardPass(self.network, options, self._model.priors if options.use_priors else None)
+        return ForwardPass(self.network, options, priors_to_use(self._model, options))
 
     def _increments(self, options: InferenceOptions) -> "Increments":
         from nnet.inference.increments import Increments

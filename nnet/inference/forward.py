@@ -15,6 +15,7 @@ from nnet.errors import NnetError
 from nnet.inference.options import InferenceOptions
 from nnet.model.context import depends_on_chunking, full_context, ignores_extra_right_context, simple_context
 from nnet.model.demand import NodeGraph
+from nnet.model.files import Model
 from nnet.model.frame_keys import pack
 from nnet.model.network import Network
 from nnet.tensor.expression import Tensor
@@ -22,7 +23,15 @@ from nnet.tensor.graph import Graph
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer, Program
 
-__all__ = ["MOST_CACHED_PROGRAMS", "ChunkShape", "Compiled", "ForwardPass", "InferenceOptions", "Utterance"]
+__all__ = [
+    "MOST_CACHED_PROGRAMS",
+    "ChunkShape",
+    "Compiled",
+    "ForwardPass",
+    "InferenceOptions",
+    "Utterance",
+    "priors_to_use",
+]
 
 MOST_CACHED_PROGRAMS = 256
 
@@ -51,6 +60,12 @@ class Compiled(NamedTuple):
     program: Program
     inputs: dict[str, Buffer]
     output: Buffer
+
+
+def priors_to_use(model: Model, options: InferenceOptions) -> Array | None:
+    if options.use_priors and model.transition_model is None:
+        raise NnetError("--use-priors=true needs a .mdl, but this is a raw model")
+    return model.priors if options.use_priors else None
 
 
 class ForwardPass:

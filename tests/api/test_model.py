@@ -273,3 +273,12 @@ def test_misuse_is_explained_and_changes_nothing(model, message):
     with pytest.raises(nnet.NnetError, match=message):
         MISUSES[message](model)
     assert model.info() == before
+
+
+def test_an_export_computes_the_same(model, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    model.export(tmp_path / "api.onnx", frame_subsampling_factor=3)
+    (output,) = runtime.InferenceSession(tmp_path / "api.onnx").run(None, {"input": FEATURES[None]})
+    assert relative_error(output[0], model(FEATURES, frame_subsampling_factor=3)) < 1e-5
+    with pytest.raises(nnet.NnetError, match="xvector must be True, False or None"):
+        model.export(tmp_path / "api.onnx", xvector="false")
