@@ -1,4 +1,4 @@
-"""The encoder and attending decoder of egs/g2p, on the first minibatches of an epoch of CMUdict."""
+"""The encoder and attending decoder of egs/g2p, on the full minibatches of CMUdict."""
 
 import runpy
 from collections import defaultdict
@@ -21,7 +21,7 @@ RECIPE = Path(__file__).resolve().parents[2] / "egs" / "g2p"
 DICTIONARY = Path("/usr/share/pocketsphinx/model/en-us/cmudict-en-us.dict")
 LEARNING_RATE = 0.002
 OPTIONS = TrainingOptions(momentum=0.9)
-MINIBATCHES = 800
+MINIBATCHES = 1850  # an epoch
 MINIBATCH_SIZE = 64
 PAD_TO_MULTIPLE = 4
 
