@@ -8,7 +8,8 @@ search_options=(--beam=15 --lattice-beam=1 --determinize-lattice=false --allow-p
 
 fail() { echo "$0: $1" >&2; exit 1; }
 
-# read_options 'NAME...' ARGUMENT...: sets the variable of each --NAME VALUE or --NAME=VALUE. The caller defines `usage`.
+# read_options 'NAME...' ARGUMENT...: sets the variable of each --NAME VALUE or --NAME=VALUE.
+# The caller defines `usage`, and has the options dir, epochs and srand.
 read_options() {
   local names=" $1 "
   shift
@@ -51,7 +52,8 @@ step() {
 
 # transcripts PART: its text as word numbers.
 transcripts() {
-  awk 'NR == FNR { number[$1] = $2; next } { for (i = 2; i <= NF; i++) $i = number[$i]; print }' lang/words.txt "$1/text"
+  awk 'NR == FNR { number[$1] = $2; next } { for (i = 2; i <= NF; i++) $i = number[$i]; print }' \
+    lang/words.txt "$1/text"
 }
 
 # gmm_features PART
