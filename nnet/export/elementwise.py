@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nnet.errors import NnetError
 from nnet.export.sizes import Sizes
-from nnet.export.values import Value, apply, as_reals, as_truths, expand, integers
+from nnet.export.values import Value, apply, as_reals, as_truths, constant, expand, integers
 
 _OPERATORS = {
     "add": "Add",
@@ -32,7 +32,7 @@ def elementwise(name: str, shape: Sizes, sources: Sequence[Value]) -> Value:
     if name not in _OPERATORS:
         raise NnetError(f"ONNX has no form of the operation '{name}'")
     value = apply(_OPERATORS[name], shape, *sources)
-    return _relu(value) or _sigmoid(value) or _log_softmax(value) or value
+    return _one_offset(value) or _relu(value) or _sigmoid(value) or _log_softmax(value) or value
 
 
 def reduction(name: str, shape: Sizes, source: Value) -> Value:
@@ -47,6 +47,13 @@ def _under(value: Value | None, operator: str, scalar: float | None = None) -> V
     if value is None or value.operator != operator or not (scalar is None or value.inputs[1].is_scalar(scalar)):
         return None
     return value.inputs[0]
+
+
+def _one_offset(value: Value) -> Value | None:
+    if (inner := _under(value, "Add")) is None or (argument := _under(inner, "Add")) is None:
+        return None
+    first, second = inner.inputs[1].array, value.inputs[1].array
+    return None if first is None or second is None else apply("Add", value.shape, argument, constant(first + second))
 
 
 def _relu(value: Value) -> Value | None:

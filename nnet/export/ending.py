@@ -1,8 +1,8 @@
 """Moves the end of the input from a network's plan into its values.
 
-A model computes a padded length, so that one graph serves all. IfDefined, Failover, optional taps and backward recurrences
-would then see frames that should not exist. So each node gets a shadow of one column, which is positive at the frames
-that would be missing without the padding, and each of those reads goes through a gate that the shadow works.
+A model computes a padded length, so that one graph serves all. IfDefined, Failover, optional taps and backward
+recurrences would then see frames that should not exist. So each node gets a shadow of one column, which is positive at
+the frames that would be missing without the padding, and each of those reads goes through a gate that the shadow works.
 """
 
 import numpy as np

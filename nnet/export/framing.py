@@ -123,7 +123,7 @@ class Frames(Framing):
 
     def __init__(self, network: Network, options: InferenceOptions, priors: Array | None) -> None:
         self._forward = forward = ForwardPass(network, options._replace(frames_per_chunk=_ONE_CHUNK), priors)
-        self.network, self._options, self._priors = forward.network, options, priors
+        self.network = forward.network
         if unknown := [name for name in self.graph.readers if name in set(network.input_names) - {"input", "ivector"}]:
             raise NnetError(f"{place(unknown[0])}: a model's only inputs are 'input' and 'ivector'")
         self.subsampling = subsampling = options.frame_subsampling_factor
@@ -159,10 +159,8 @@ class Frames(Framing):
         return self._forward.sees_end_of_chunk
 
     def scaled(self, output: Tensor) -> Tensor:
-        if self._priors is not None:
-            output -= output.constant(self._priors).log()
-        output *= self._options.acoustic_scale
-        return output.exp() if self._options.apply_exp else output
+        (write,) = output.graph.read(self._forward.finished(output)).sources
+        return Tensor(output.graph, write.sources[0])
 
     def port(self, output: Value, extent: Extent) -> Port:
         kept = apply("Slice", output.shape, output, integers(0), extent.length, integers(0))

@@ -9,6 +9,7 @@ from onnx import ModelProto, helper
 from nnet.compiler.state import NetworkState
 from nnet.compiler.tracing import Request, Trace
 from nnet.components.scope import TEST_MODE
+from nnet.errors import located
 from nnet.export.ending import shadow, with_shadows
 from nnet.export.framing import Extent, Framing
 from nnet.export.matching import Traced, match
@@ -100,7 +101,8 @@ def _trace(framing: Framing, state: NetworkState, length: int, batch: int) -> Tr
     frames = {"input": pack(read), "ivector": pack([0])}
     frames |= {shadow(name): keys for name, keys in frames.items()}
     inputs = {name: keys for name, keys in frames.items() if name in state.network.input_names}
-    trace = Trace(graph, state, Request(inputs, {"output": pack(given)}, batch), TEST_MODE)
+    with located(f"in a chunk of {len(read)} frames"):
+        trace = Trace(graph, state, Request(inputs, {"output": pack(given)}, batch), TEST_MODE)
     return Traced(graph, trace.inputs, framing.scaled(trace.outputs["output"]).node)
 
 

@@ -4,7 +4,7 @@ from functools import reduce
 
 from nnet.export.matching import IndexMap
 from nnet.export.sizes import Size, Sizes, elements, least
-from nnet.export.values import Value, apply, cut, expand, reshape, transpose, with_rank
+from nnet.export.values import Value, apply, constant, cut, expand, reshape, transpose, with_rank
 
 
 def product(left: Value, right: Value, shape: Sizes) -> Value:
@@ -30,7 +30,21 @@ def product(left: Value, right: Value, shape: Sizes) -> Value:
 
 
 def _times(left: Value, right: Value) -> Value:
-    return apply("MatMul", (*left.shape[:-1], right.shape[-1]), left, right)
+    shape = (*left.shape[:-1], right.shape[-1])
+    return _after_transform(left, right, shape) or apply("MatMul", shape, left, right)
+
+
+def _after_transform(left: Value, right: Value, shape: Sizes) -> Value | None:
+    """An affine transform that narrows nothing, such as LDA, folds into the weights that follow it."""
+    if left.operator != "Add" or left.inputs[0].operator != "MatMul":
+        return None
+    source, weights = left.inputs[0].inputs
+    first, bias, second = weights.array, left.inputs[1].array, right.array
+    if first is None or bias is None or second is None or (first.ndim, bias.ndim, second.ndim) != (2, 1, 2):
+        return None
+    if not len(first) <= first.shape[1] == len(bias) or left.shape != left.inputs[0].shape:
+        return None
+    return apply("Add", shape, apply("MatMul", shape, source, constant(first @ second)), constant(bias @ second))
 
 
 def windowed_product(source: Value, dims: Sizes, window: IndexMap, weights: Value) -> Value | None:

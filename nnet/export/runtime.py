@@ -69,17 +69,34 @@ def _difference(actual: Array, expected: Array) -> float:
 
 
 def quantize(model: ModelProto) -> bytes:
-    """The weights of every MatMul become integers with a scale for each column. Activations are scaled at run time."""
+    """The weights of a MatMul become integers with a scale for each column. Its input is scaled at run time."""
     from onnxruntime.quantization import quantize_dynamic
 
-    with tempfile.TemporaryDirectory() as folder:
-        path, disabled = Path(folder) / "model.onnx", logging.root.manager.disable
-        logging.disable(logging.WARNING)  # It gives advice through the root logger.
-        try:
-            # With 7 bits, sums of pairs cannot saturate on processors that lack VNNI.
+    model.metadata_props.add(key="quantization", value="dynamic int8")
+    # The quantiser gives advice through the root logger, which would otherwise be set up to print it.
+    logging.root.addHandler(silence := logging.NullHandler())
+    try:
+        with tempfile.TemporaryDirectory() as folder:
             quantize_dynamic(
-                model, path, ["MatMul"], per_channel=True, reduce_range=True, extra_options={"EnableSubgraph": True}
+                model,
+                path := Path(folder) / "model.onnx",
+                ["MatMul"],
+                nodes_to_exclude=_first_products(model),
+                per_channel=True,
+                reduce_range=True,  # With 7 bits, sums of pairs cannot saturate on processors that lack VNNI.
+                extra_options={"EnableSubgraph": True},
             )
-        finally:
-            logging.disable(disabled)
-        return path.read_bytes()
+            return path.read_bytes()
+    finally:
+        logging.root.removeHandler(silence)
+
+
+def _first_products(model: ModelProto) -> list[str]:
+    """Those that read features, whose columns differ too much in size to share one scale."""
+    features, names = {port.name for port in model.graph.input}, []
+    for node in model.graph.node:
+        if node.op_type == "MatMul" and not features.isdisjoint(node.input):
+            names.append(node.name)
+        elif node.op_type not in ("Conv", "Scan", "Shape") and not features.isdisjoint(node.input):
+            features.update(node.output)
+    return names

@@ -13,7 +13,19 @@ from nnet.export.products import product, windowed_product
 from nnet.export.serialization import Body
 from nnet.export.sizes import IrregularError, Probe, Size, Sizes, grows
 from nnet.export.tables import table
-from nnet.export.values import ARGUMENT, RESULT, Value, apply, concatenate, constant, cut, expand, reshape, zeros
+from nnet.export.values import (
+    ARGUMENT,
+    RESULT,
+    Value,
+    apply,
+    concatenate,
+    constant,
+    credited,
+    cut,
+    expand,
+    reshape,
+    zeros,
+)
 from nnet.tensor.operations import REDUCTIONS
 
 _Values = Mapping[Operation, Value]
@@ -35,8 +47,7 @@ def translate(operations: Sequence[Operation], inputs: Mapping[str, Value], prob
                     value = table(operation.attribute, operation.shape, probes)
                 else:
                     value = _value(operation, operation.shape, values)
-            value.layer = value.layer or operation.layer
-            values[operation] = value
+            values[operation] = credited(value, operation.layer)
     return values[operations[-1]]
 
 
@@ -91,8 +102,7 @@ class _Scan:
             with located(place(operation.layer)):
                 for source in operation.sources:
                     self._admit(source)
-                self._inner[operation] = value = self._value(operation)
-            value.layer = value.layer or operation.layer
+                self._inner[operation] = credited(self._value(operation), operation.layer)
         if not self._scanned:
             raise NnetError(f"{place(operations[0].layer)}: its recurrence reads no frames of the input")
 

@@ -42,6 +42,15 @@ def apply(operator: str, shape: Sizes, *inputs: Value, **attributes: Any) -> Val
     return Value(operator, inputs, shape, attributes)
 
 
+def credited(value: Value, layer: str) -> Value:
+    """Gives the value, and those behind it that have none yet, to this layer."""
+    if not value.layer and layer:
+        value.layer = layer
+        for source in value.inputs:
+            credited(source, layer)
+    return value
+
+
 def constant(values: ArrayLike, dtype: DTypeLike = np.float32) -> Value:
     array = np.asarray(values, dtype)
     return Value(CONSTANT, (), array.shape, array=array)
