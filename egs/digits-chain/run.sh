@@ -14,6 +14,7 @@ END
 }
 
 recipe=$(CDPATH='' cd -- "$(dirname "${BASH_SOURCE[0]}")" && pwd -P)
+source "$recipe/../common.sh"
 source "$recipe/local/common.sh"
 corpus=$root/egs/digits/corpus dir=$recipe/exp epochs=18 srand=0
 read_options "corpus dir epochs srand" "$@"

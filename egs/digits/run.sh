@@ -11,44 +11,18 @@ usage: $0 [--corpus DIR] [--dir DIR] [--epochs-per-stage N] [--srand N]
   --srand             the random seed (default: 0)
 END
 }
-fail() { echo "$0: $1" >&2; exit 1; }
 
 recipe=$(CDPATH='' cd -- "$(dirname "${BASH_SOURCE[0]}")" && pwd -P)
-root=${recipe%/egs/*}
-corpus=$recipe/corpus dir=$recipe/exp epochs=3 srand=0
+source "$recipe/../common.sh"
+corpus=$recipe/corpus dir=$recipe/exp epochs_per_stage=3 srand=0
 learning_rates=(0.002 0.0007 0.0002)
 context=12 # Frames that conf/network.config needs on each side.
-
-while (($#)); do
-  case $1 in
-    -h | --help) usage; exit ;;
-    --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}"; continue ;;
-    --corpus) corpus=${2-} ;;
-    --dir) dir=${2-} ;;
-    --epochs-per-stage) epochs=${2-} ;;
-    --srand) srand=${2-} ;;
-    *) usage >&2; fail "unknown argument $1" ;;
-  esac
-  [[ -n ${2-} ]] || fail "$1 needs a value"
-  shift 2
-done
-[[ $epochs =~ ^[1-9][0-9]*$ ]] || fail "--epochs-per-stage must be a positive integer, not $epochs"
-[[ $srand =~ ^(0|[1-9][0-9]{0,4})$ ]] || fail "--srand must be an integer from 0 to 99999, not $srand"
-[[ $dir == /* ]] || dir=$PWD/$dir
-
-# This checkout's programs, on the active virtual environment or else the one that `make demo` sets up.
-export PATH=$root/bin:${VIRTUAL_ENV:-$root/.venv}/bin:$PATH PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
-
-# step NAME COMMAND...: runs the command with its messages in log/NAME.log, and shows them if it fails.
-step() {
-  local log=log/$1.log
-  "${@:2}" 2> "$log" || { tail -n 20 "$log" >&2; fail "step $1 failed; its log is $dir/$log"; }
-}
+read_options "corpus dir epochs-per-stage srand" "$@"
 
 # shuffled_minibatches STAGE: all the epochs of one stage, each in its own order.
 shuffled_minibatches() {
   local epoch
-  for ((epoch = $1 * epochs; epoch < ($1 + 1) * epochs; epoch++)); do
+  for ((epoch = $1 * epochs_per_stage; epoch < ($1 + 1) * epochs_per_stage; epoch++)); do
     nnet-shuffle-egs --srand=$((srand * 1000 + epoch)) ark:train/egs.ark ark:- || exit
   done | nnet-merge-egs --minibatch-size=64 ark:- ark:-
 }

@@ -15,6 +15,7 @@ END
 }
 
 recipe=$(CDPATH='' cd -- "$(dirname "${BASH_SOURCE[0]}")" && pwd -P)
+source "$recipe/../common.sh"
 source "$recipe/../digits-chain/local/common.sh"
 default_freeze='prefinal* output*'
 source=$root/egs/digits-chain/exp dir=$recipe/exp freeze=$default_freeze epochs=10 srand=0

@@ -12,39 +12,13 @@ usage: $0 [--text FILE] [--dir DIR] [--epochs N] [--srand N]
   --srand   the random seed (default: 0)
 END
 }
-fail() { echo "$0: $1" >&2; exit 1; }
 
 recipe=$(CDPATH='' cd -- "$(dirname "${BASH_SOURCE[0]}")" && pwd -P)
-root=${recipe%/egs/*}
+source "$recipe/../common.sh"
 text='' dir=$recipe/exp epochs=5 srand=0
-
-while (($#)); do
-  case $1 in
-    -h | --help) usage; exit ;;
-    --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}"; continue ;;
-    --text) text=${2-} ;;
-    --dir) dir=${2-} ;;
-    --epochs) epochs=${2-} ;;
-    --srand) srand=${2-} ;;
-    *) usage >&2; fail "unknown argument $1" ;;
-  esac
-  [[ -n ${2-} ]] || fail "$1 needs a value"
-  shift 2
-done
-[[ $epochs =~ ^[1-9][0-9]*$ ]] || fail "--epochs must be a positive integer, not $epochs"
-[[ $srand =~ ^(0|[1-9][0-9]{0,4})$ ]] || fail "--srand must be an integer from 0 to 99999, not $srand"
-[[ $dir == /* ]] || dir=$PWD/$dir
+read_options "text dir epochs srand" "$@"
 [[ -n $text ]] || command -v bible > /dev/null || fail "the text is missing: install Debian's bible-kjv, or give --text"
 command -v irstlm > /dev/null || fail "the baseline's toolkit is missing: install Debian's irstlm"
-
-# This checkout's programs, on the active virtual environment or else the one that `make demo` sets up.
-export PATH=$root/bin:${VIRTUAL_ENV:-$root/.venv}/bin:$PATH PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
-
-# step NAME COMMAND...: runs the command with its messages in log/NAME.log, and shows them if it fails.
-step() {
-  local log=log/$1.log
-  "${@:2}" 2> "$log" || { tail -n 20 "$log" >&2; fail "step $1 failed; its log is $dir/$log"; }
-}
 
 # perplexity PART: what scoring that part reported.
 perplexity() {

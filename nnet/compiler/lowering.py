@@ -33,7 +33,7 @@ def lower(graph: Graph) -> Program:
     for cycle, run in groupby(fusion.groups, lambda group: group.cycle):
         groups = list(run)
         each = [group.origins for group in groups]
-        origins += [set().union(*each)] if cycle else each
+        origins += [set().union(*each)] if cycle and cycle.steps > 1 else each
         own = [_instruction(group, storage, fusion.loaded) for group in groups]
         instructions += [cut_into_steps(own, cycle)] if cycle else map(compress, own)
     instructions = reuse_step_memory(instructions)

@@ -40,7 +40,9 @@ def trellis_of(fsts: Sequence[Fst], is_end_to_end: bool, frames: int, sequences:
     arcs, firsts = _checked_arcs(fsts)
     if arcs.labels.min() < 1 or arcs.labels.max() > columns:
         label = arcs.labels[(arcs.labels < 1) | (arcs.labels > columns)][0]
-        raise NnetError(f"the supervision has the label {label}, outside the range 1 to {columns}")
+        # nnet3-chain-get-egs writes a chunk whose normalization has failed, with such arcs.
+        hint = ". If its normalization failed, nnet3-chain-normalize-egs would leave it out" if label == 0 else ""
+        raise NnetError(f"the supervision has the label {label}, outside the range 1 to {columns}{hint}")
     owners = np.repeat(np.arange(len(fsts)), np.diff(firsts))
     if not is_end_to_end:
         return _layered(arcs, firsts, owners, frames, sequences)

@@ -106,7 +106,7 @@ def test_bad_arguments(script, tmp_path, command, message):
 def test_a_step_stops_at_its_first_failure(tmp_path):
     (tmp_path / "log").mkdir()
     lines = 'set -e; source "$1"; work() { echo broken >&2; false; touch later; }; step one work; touch later'
-    command = ["bash", "-c", lines, "run.sh", CHAIN.parent / "local" / "common.sh"]
+    command = ["bash", "-c", lines, "run.sh", ROOT / "egs" / "common.sh"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 1
     assert result.stderr.startswith("broken\nrun.sh: step one failed")

@@ -2,52 +2,16 @@
 # no specifier or pipe has to quote a folder's name. A PART is a folder there with text, mfcc.ark and fbank.ark.
 # shellcheck shell=bash
 
-root=$(CDPATH='' cd -- "$(dirname "${BASH_SOURCE[0]}")/../../.." && pwd -P)
 # Only the best path is wanted, and the lattices of a poor model would take very long to determinise.
 search_options=(--beam=15 --lattice-beam=1 --determinize-lattice=false --allow-partial=true)
 
-fail() { echo "$0: $1" >&2; exit 1; }
-
-# read_options 'NAME...' ARGUMENT...: sets the variable of each --NAME VALUE or --NAME=VALUE.
-# The caller defines `usage`, and has the options dir, epochs and srand.
-read_options() {
-  local names=" $1 "
-  shift
-  while (($#)); do
-    case $1 in
-      -h | --help) usage; exit ;;
-      --*=*) set -- "${1%%=*}" "${1#*=}" "${@:2}" ;;
-    esac
-    [[ $1 =~ ^--[a-z]+$ && $names == *" ${1#--} "* ]] || { usage >&2; fail "unknown argument $1"; }
-    [[ -n ${2-} ]] || fail "$1 needs a value"
-    printf -v "${1#--}" %s "$2"
-    shift 2
-  done
-  [[ $epochs =~ ^[1-9][0-9]*$ ]] || fail "--epochs must be a positive integer, not $epochs"
-  [[ $srand =~ ^(0|[1-9][0-9]{0,4})$ ]] || fail "--srand must be an integer from 0 to 99999, not $srand"
-  [[ $dir == /* ]] || dir=$PWD/$dir
-}
-
-# Puts this checkout's programs first on PATH, on the active virtual environment or else the one that `make demo` sets
-# up. Kaldi comes last, because its older tools share some of their names.
+# Kaldi comes last on PATH, because its older tools share some names with ours.
 find_programs() {
   local kaldi=${KALDI_BIN:-$root/.kaldi/bin}
   [[ $kaldi == /* ]] || kaldi=$PWD/$kaldi
-  export PATH=$root/bin:${VIRTUAL_ENV:-$root/.venv}/bin:$PATH:$kaldi
-  export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} LC_ALL=C
+  export PATH=$PATH:$kaldi LC_ALL=C
   hash chain-get-supervision fstcompile 2> /dev/null ||
     fail "Kaldi's and OpenFst's programs are needed: run 'make kaldi', set KALDI_BIN, or put them on PATH"
-}
-
-# step NAME COMMAND...: runs the command with its messages in log/NAME.log, and shows them if it fails.
-step() {
-  local log=log/$1.log status
-  # Under `||` or `if`, bash would let a function go on after one of its commands failed.
-  set +e
-  (set -e; "${@:2}") 2> "$log"
-  status=$?
-  set -e
-  ((status == 0)) || { tail -n 20 "$log" >&2; fail "step $1 failed; its log is $PWD/$log"; }
 }
 
 # transcripts PART: its text as word numbers.
