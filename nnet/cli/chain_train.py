@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nnet.cli.chain_objective import chain_criterion, chain_options, derivative_weights_option
+from nnet.cli.chain_objective import chain_options, derivative_weights_option
 from nnet.cli.program import argument, program
 from nnet.cli.train import train, training_options
 
@@ -15,7 +15,6 @@ from nnet.cli.train import train, training_options
 @argument("den-fst")
 @argument("examples")
 @argument("model-out")
-def command(den_fst: str, **given: Any) -> None:
+def command(**given: Any) -> None:
     """Train a network with the chain objective on minibatches, and write it as a raw model, or as a .mdl."""
-    criterion = chain_criterion(den_fst, given)
-    train(criterion, **given)
+    train(**given)

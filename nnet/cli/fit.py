@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from nnet.api.fitting import LEAKY_HMM_COEFFICIENT, fit, flag, is_table
 from nnet.cli.chain_objective import chain_options_with, derivative_weights_option
-from nnet.cli.fit_data import alignment_options, data_options, is_table, open_data
+from nnet.cli.fit_data import alignment_options, data_options, open_data
 from nnet.cli.image_options import image_options
 from nnet.cli.program import argument, option, program
 from nnet.cli.train import training_options
@@ -17,14 +19,10 @@ from nnet.errors import NnetError
 if TYPE_CHECKING:
     from nnet.training.fit.run import Status
 
-_XENT_WEIGHT = 0.1
 _RATES: dict[str, Any] = {"minimum": 1e-30, "maximum": 1e30}
 _SMOOTHING = 0.1  # the weight of a step in the objective that the bar shows
-# These cannot change the result, or name an input, which is known by its content.
-_UNRECORDED = """use_gpu num_threads checkpoint_interval image_cache_mb root_folder mean_image den_fst valid_egs
-alignments valid_alignments online_ivectors"""
 
-_chain_options = chain_options_with(leaky_hmm_coefficient=0.1, xent_regularize=None)
+_chain_options = chain_options_with(LEAKY_HMM_COEFFICIENT, xent_regularize=None)
 
 
 @program(
@@ -59,44 +57,12 @@ def command(model: str, egs: tuple[str, ...], dir: str, **given: Any) -> None:
     from nnet.backends.selection import select_backend
     from nnet.io.spool import read_with_digest
     from nnet.model.files import read_model
-    from nnet.training.chain import ChainCriterion, ChainOptions
-    from nnet.training.fit.folder import Command, RunFolder
-    from nnet.training.fit.run import FitOptions, Run, Task
-    from nnet.training.forward_backward import Denominator
-    from nnet.training.objectives import FRAME_TARGETS
-    from nnet.training.trainer import TrainingOptions
-
-    def chosen(fields: tuple[str, ...]) -> dict[str, Any]:
-        return {name: given[name] for name in fields}
 
     _check_usage(dir, given)
     start, digest = read_with_digest(model, read_model)
-    inputs, network, criterion = {"MODEL": digest}, start.network, FRAME_TARGETS
-    given["final_learning_rate"] = given["final_learning_rate"] or given["initial_learning_rate"] / 10
-    if given["den_fst"]:
-        if given["xent_regularize"] is None:
-            given["xent_regularize"] = _XENT_WEIGHT * any(name.endswith("-xent") for name in network.output_names)
-        denominator, inputs["--den-fst"] = read_with_digest(given["den_fst"], Denominator.read)
-        denominator.name = given["den_fst"]
-        criterion = ChainCriterion(denominator, ChainOptions(**chosen(ChainOptions._fields)))
-    backend = select_backend(given["use_gpu"], given["num_threads"])
-
-    with ExitStack() as stack:
-        folder = stack.enter_context(closing(RunFolder(dir)))
-        data = {}
-        for role, names in (("EGS", egs), ("--valid-egs", [given["valid_egs"]])):
-            if any(names):
-                opened = open_data(names, network, criterion, dir, role == "EGS", **given)
-                data[role], inputs[role] = stack.enter_context(closing(opened)), opened.digest
-        options = FitOptions(**chosen(FitOptions._fields)), TrainingOptions(**chosen(TrainingOptions._fields))
-        task = Task(start, data["EGS"], data.get("--valid-egs"), criterion, *options)
-        recorded = {_flag(name): value for name, value in sorted(given.items()) if name not in _UNRECORDED.split()}
-        run = Run(task, Command(recorded, inputs), folder, backend)
-        run.complete(stack.enter_context(_progress_bar(given["num_epochs"])))
-
-
-def _flag(name: str) -> str:
-    return name.replace("optimization_", "optimization.").replace("_", "-")
+    backend = partial(select_backend, given["use_gpu"], given["num_threads"])
+    with _progress_bar(given["num_epochs"]) as show:
+        fit(start, digest, egs, dir, given, backend, show, open_data)
 
 
 def _check_usage(folder: str, given: dict[str, Any]) -> None:
@@ -104,7 +70,7 @@ def _check_usage(folder: str, given: dict[str, Any]) -> None:
         raise NnetError(f"the last argument must be the run's folder, and '{folder}' is not one")
     kinds = {"den_fst": (_chain_options, derivative_weights_option), "alignments": (alignment_options,)}
     kinds["images"] = (image_options,)
-    if len(selected := [f"--{_flag(kind)}" for kind in kinds if given[kind]]) > 1:
+    if len(selected := [f"--{flag(kind)}" for kind in kinds if given[kind]]) > 1:
         raise NnetError(f"{' and '.join(selected)} cannot be combined")
     context = click.get_current_context()
     for kind, groups in kinds.items():
@@ -114,7 +80,7 @@ def _check_usage(folder: str, given: dict[str, Any]) -> None:
         for name in (parameter.name or "" for parameter in declared.params):
             is_given = context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE
             if is_given and name in given and not given[kind]:
-                raise NnetError(f"--{_flag(name)} has no effect without --{_flag(kind)}")
+                raise NnetError(f"--{flag(name)} has no effect without --{flag(kind)}")
 
 
 @contextmanager

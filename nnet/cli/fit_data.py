@@ -1,9 +1,9 @@
 """The three kinds of data that nnet-fit reads: examples, features with alignments, and images."""
 
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from nnet.api.fitting import as_table, open_examples
 from nnet.cli.groups import group
 from nnet.cli.image_options import image_options, take_image_options
 from nnet.cli.program import option
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from nnet.model.network import Network
     from nnet.training.objectives import Criterion
 
-_TABLE = re.compile(r"([a-z]{1,3},)*(ark|scp)(,[a-z]{1,3})*:")
 # Labelled frames and extra left context, as in Kaldi's scripts.
 _FEED_FORWARD_CHUNK, _RECURRENT_CHUNK = (8, 0), (20, 40)
 
@@ -40,10 +39,6 @@ data_options = group(
 )
 
 
-def is_table(name: str) -> bool:
-    return bool(_TABLE.match(name))
-
-
 def open_data(
     names: Sequence[str], network: "Network", criterion: "Criterion", folder: str, is_training: bool, **given: Any
 ) -> "Epochs":
@@ -57,27 +52,14 @@ def open_data(
             raise NnetError("--images needs one list, and a network with the output 'output'")
         options = take_image_options(given)
         return ImageEpochs(names[0], options if is_training else options.for_validation(), network.dim("output"), rule)
-    tables = [name if is_table(name) else f"{'scp' if name.endswith('.scp') else 'ark'}:{name}" for name in names]
-    if given["alignments"]:
-        from nnet.data.aligned_epochs import AlignedEpochs
+    if not given["alignments"]:
+        return open_examples(names, network, criterion, folder, is_training, **given)
+    from nnet.data.aligned_epochs import AlignedEpochs
 
-        alignments = (not is_training and given["valid_alignments"]) or given["alignments"]
-        with located("--alignments"):
-            cutting = _cutting(network, given)
-        return AlignedEpochs(tables, alignments, cutting, rule, shuffle, folder)
-
-    from nnet.data.examples import OtherKindError
-    from nnet.data.store import ExampleStore
-    from nnet.data.stored_epochs import StoredEpochs
-    from nnet.training.objectives import is_quadratic
-
-    outputs = network.output_names
-    weighted = () if any(is_quadratic(network, output) for output in outputs) else outputs
-    try:
-        store, shifts = ExampleStore(tables, criterion.codec, folder), given["shift_frames"] and is_training
-    except OtherKindError as error:
-        raise NnetError(f"{error} (--den-fst selects chain training)") from None
-    return StoredEpochs(tables[0] + " and the rest" * (len(tables) > 1), store, rule, weighted, shuffle, shifts)
+    alignments = (not is_training and given["valid_alignments"]) or given["alignments"]
+    with located("--alignments"):
+        cutting = _cutting(network, given)
+    return AlignedEpochs(list(map(as_table, names)), alignments, cutting, rule, shuffle, folder)
 
 
 def _cutting(network: "Network", given: dict[str, Any]) -> "Cutting":

@@ -2,10 +2,11 @@
 
 import logging
 
+from nnet.api.model import Model, load
 from nnet.cli.program import argument, option, program
-from nnet.errors import NnetError
-from nnet.model.config import read_config
-from nnet.model.files import Model, read_model, write_as_named
+from nnet.errors import NnetError, located
+from nnet.io.files import input_name, read_lines
+from nnet.model.files import read_model
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +33,18 @@ def command(
     """Make a raw model from a config file, or add the config's lines to an existing model."""
     if len(existing_model_in) > 1:
         raise NnetError(f"too many arguments ({len(existing_model_in) + 2}); expected 2 or 3")
-    existing = read_model(existing_model_in[0]) if existing_model_in else None
-    network = read_config(config_in, srand, existing.network if existing else None)
+    model = load(existing_model_in[0]) if existing_model_in else None
+    text = "\n".join(read_lines(config_in))
+    with located(input_name(config_in)):
+        if model:
+            model.add_config(text, srand=srand)
+        else:
+            model = Model.from_config(text, srand=srand)
     if share_parameters:
-        if not (shared := network.share_parameters(read_model(share_parameters).network)):
+        with model.changing() as network:
+            shared = network.share_parameters(read_model(share_parameters).network)
+        if not shared:
             raise NnetError(f"{share_parameters} has no parameter with the name and shape of one in the new model")
         logger.info("Took from %s: %s", share_parameters, " ".join(shared))
-    write_as_named(existing._replace(network=network) if existing else Model(network), raw_model_out, binary)
+    model.save(raw_model_out, binary=binary)
     logger.info("Initialized raw neural net and wrote it to %s", raw_model_out)

@@ -1,15 +1,11 @@
 """nnet-train."""
 
 import logging
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nnet.cli.computing import computing_options
 from nnet.cli.groups import group
 from nnet.cli.program import argument, no_effect, option, program, progress
-from nnet.errors import NnetError, located
-
-if TYPE_CHECKING:
-    from nnet.training.objectives import Criterion
 
 _log = logging.getLogger(__name__)
 
@@ -37,39 +33,17 @@ training_options = group(
 @argument("model-out")
 def command(**given: Any) -> None:
     """Train a network on minibatches, such as nnet-merge-egs makes, and write it as a raw model, or as a .mdl."""
-    from nnet.training.objectives import FRAME_TARGETS
-
-    train(FRAME_TARGETS, **given)
+    train(**given)
 
 
 def train(
-    criterion: "Criterion",
-    model_in: str,
-    examples: str,
-    model_out: str,
-    binary: bool,
-    print_interval: int,
-    use_gpu: str,
-    num_threads: int,
-    **options: Any,
+    model_in: str, examples: str, model_out: str, binary: bool, use_gpu: str, num_threads: int, **options: Any
 ) -> None:
-    from nnet.backends.selection import select_backend
+    from nnet.api.model import load
     from nnet.io.files import check_output_folder
-    from nnet.io.tables import read_table
-    from nnet.model.files import read_model, write_as_named
-    from nnet.training.report import TrainingReport
-    from nnet.training.trainer import Trainer, TrainingOptions
 
     check_output_folder(model_out)
-    model = read_model(model_in)
-    trainer = Trainer(model.network, select_backend(use_gpu, num_threads), TrainingOptions(**options), criterion)
-    report = TrainingReport(print_interval)
-    for key, example in progress(read_table(examples, criterion.codec), "minibatches"):
-        with located(f"{examples}: example '{key}'"):
-            report.add(trainer.train(example))
-    if not any(score.weight for score in report.totals.values()):
-        raise NnetError(f"{examples}: there are no frames to train on")
-    report.finish()
-    trainer.save()
-    write_as_named(model, model_out, binary)
+    model = load(model_in, use_gpu=use_gpu, num_threads=num_threads)
+    model.train(examples, progress=lambda minibatches: progress(minibatches, "minibatches"), **options)
+    model.save(model_out, binary=binary)
     _log.info("Wrote model to %s", model_out)
