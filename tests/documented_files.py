@@ -49,6 +49,8 @@ def common_files():
             writer.write(key, own)
     write("labels.post", *(key + "".join(f" [ {label} 1 ]" for label in labels) for key in KEYS))
     Path("ali.gz").write_bytes(gzip.compress("".join(f"{key}{' 1' * FRAMES}\n" for key in KEYS).encode()))
+    write("pdfs.ark", *(f"{key} {' '.join(map(str, labels))}" for key in KEYS))
+    shutil.copy("feats.ark", "valid.ark")
     write("counts.vec", f"[ {'1 ' * PDFS}]")
     with wave.open("first.wav", "wb") as audio:
         audio.setparams((1, 2, 8000, 0, "NONE", ""))

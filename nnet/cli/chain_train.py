@@ -15,6 +15,6 @@ from nnet.cli.train import train, training_options
 @argument("den-fst")
 @argument("examples")
 @argument("model-out")
-def command(**given: Any) -> None:
+def command(den_fst: str, **given: Any) -> None:
     """Train a network with the chain objective on minibatches, and write it as a raw model, or as a .mdl."""
-    train(**given)
+    train(den_fst=den_fst or "-", **given)  # both name standard input
