@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 
+from nnet.components.base import Component
 from nnet.errors import NnetError
 from nnet.model.chains import count_parameters, parts_of, ties
 from nnet.model.config import node_line
@@ -37,8 +38,8 @@ def tree_lines(network: Network) -> list[str]:
     tied = ties(network)
     uses = Counter(node.component for node in network.nodes.values() if isinstance(node, ComponentNode))
 
-    def size(name: str | None) -> list[object]:
-        count = count_parameters(network, name)
+    def size(components: dict[str, Component]) -> list[object]:
+        count = count_parameters(Network({}, components))
         return [count, f"{count * _MEGABYTES_PER_PARAMETER:.3f}"]
 
     rows: list[tuple[list[str], list[str]]] = [(["Component", "Type", "Input", "Output", "Parameters", "MB"], [])]
@@ -49,8 +50,8 @@ def tree_lines(network: Network) -> list[str]:
         if name in network.components and uses[name] != 1:
             notes.append(f"in {uses[name]} nodes")
         cells = ["  " * name.count("/") + name, type(component).__name__, component.input_dim, component.output_dim]
-        rows.append(([str(cell) for cell in cells + size(name)], notes))
-    rows.append((["Total", "", "", "", *map(str, size(None))], []))
+        rows.append(([str(cell) for cell in cells + size({name: component})], notes))
+    rows.append((["Total", "", "", "", *map(str, size(network.components))], []))
     lines = aligned([cells for cells, _ in rows], text_columns=2)
     return [f"{line}  {', '.join(notes)}".rstrip() for line, (_, notes) in zip(lines, rows, strict=True)]
 
