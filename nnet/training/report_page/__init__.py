@@ -1,0 +1,1 @@
+"""The page that nnet-report makes of a run of nnet-fit."""
