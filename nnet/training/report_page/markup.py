@@ -30,7 +30,7 @@ section { margin-top: 14px; padding: 14px; background: var(--card); border: 1px 
 svg { fill: currentColor; vertical-align: middle; }
 main { display: grid; grid-template-columns: minmax(0, 1fr); column-gap: 14px; }
 @media (min-width: 1000px) { main { grid-template-columns: minmax(0, 1fr) 410px; } }
-dl { display: flex; flex-wrap: wrap; gap: 8px 28px; margin: 12px 0 0; }
+dl { display: flex; flex-wrap: wrap; align-items: flex-end; gap: 8px 28px; margin: 12px 0 0; }
 dt, p.note { color: var(--muted); font-size: 13px; }
 dl div { max-width: 145px; }
 dd { margin: 0; font-size: 18px; font-weight: 600; }
@@ -44,7 +44,7 @@ dd { margin: 0; font-size: 18px; font-weight: 600; }
 table { width: 100%; border-collapse: collapse; font-size: 13px; font-variant-numeric: tabular-nums; }
 th, td { padding: 4px 6px; border-bottom: 1px solid var(--rule); text-align: right; white-space: nowrap; }
 th { color: var(--muted); font-weight: 500; white-space: normal; }
-th:first-child, td:first-child { text-align: left; white-space: normal; overflow-wrap: anywhere; min-width: 120px; }
+th:first-child, td:first-child { text-align: left; white-space: normal; overflow-wrap: anywhere; min-width: 135px; }
 .spark { color: var(--accent); background: var(--page); }
 """
 
