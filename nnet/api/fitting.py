@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from nnet.backends.team import ALONE, Team
 from nnet.errors import NnetError
 
 if TYPE_CHECKING:
@@ -30,10 +31,11 @@ _LIMITS: Limits = {
     "warmup_fraction": (0, 1),
     "num_averaged_models": (1, 10000),
     "checkpoint_interval": (0, None),
+    "averaging_interval": (1, None),
 }
-# These cannot change the result, or name an input, which is known by its content.
+# These cannot change the result of one rank, or name an input, which is known by its content.
 _UNRECORDED = """use_gpu num_threads checkpoint_interval image_cache_mb root_folder mean_image den_fst valid_egs
-alignments valid_alignments online_ivectors"""
+alignments valid_alignments online_ivectors averaging_interval"""
 _TABLE = re.compile(r"([a-z]{1,3},)*(ark|scp)(,[a-z]{1,3})*:")
 
 
@@ -78,12 +80,13 @@ def fit(
     backend: Callable[[], Backend],
     on_step: Callable[[Status], None],
     open_data: Callable[..., Epochs] = open_examples,
+    team: Team = ALONE,
 ) -> str:
     """`given` has every option of the run, and `digest` stands for the model. Gives the path of the final model."""
     from nnet.api.arguments import chosen
     from nnet.io.spool import read_with_digest
     from nnet.training.chain import ChainCriterion, ChainOptions
-    from nnet.training.fit.folder import Command, RunFolder
+    from nnet.training.fit.folder import Command, RunFolder, UnseenFolder
     from nnet.training.fit.run import FitOptions, Run, Task
     from nnet.training.forward_backward import Denominator
     from nnet.training.objectives import FRAME_TARGETS
@@ -100,16 +103,17 @@ def fit(
     opened_backend = backend()
 
     with ExitStack() as stack:
-        folder = stack.enter_context(closing(RunFolder(path)))
+        folder = stack.enter_context(closing(RunFolder(path) if team.leads else UnseenFolder(path)))
+        team.gather(None)  # so that no rank reads all the data for a folder that is refused
         data = {}
         for role, names in (("EGS", egs), ("--valid-egs", [given["valid_egs"]])):
             if any(names):
-                opened = open_data(names, network, criterion, path, role == "EGS", **given)
+                opened = open_data(names, network, criterion, folder.scratch, role == "EGS", **given)
                 data[role], inputs[role] = stack.enter_context(closing(opened)), opened.digest
         options = chosen(FitOptions, given), chosen(TrainingOptions, given)
         task = Task(start, data["EGS"], data.get("--valid-egs"), criterion, *options)
         recorded = {flag(name): value for name, value in sorted(given.items()) if name not in _UNRECORDED.split()}
-        run = Run(task, Command(recorded, inputs), folder, opened_backend)
+        run = Run(task, Command(recorded, inputs), folder, opened_backend, team)
         run.complete(on_step)
     return run.final_path
 

@@ -1,5 +1,6 @@
 """What every backend offers: buffers, and running programs over them."""
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import DTypeLike
 
+from nnet.backends.team import Team
 from nnet.errors import NnetError
 from nnet.tensor.operations import Array
 from nnet.tensor.pattern import Pattern
@@ -23,6 +25,8 @@ Executable = Callable[[frozenset[str]], Sequence[Callable[[], None]]]
 DeviceArray = Any  # a flat array in the backend's memory
 
 _FENCE = Buffer("fence", ())
+
+_log = logging.getLogger(__name__)
 
 
 def call_each(calls: Sequence[Callable[[], None]]) -> None:
@@ -98,6 +102,23 @@ class Backend(ABC):
     def read(self, variable: Buffer) -> Array:
         """The result may share the variable's memory: copy it to keep it past the next run or write."""
         return self._download(self._array(variable)).reshape(variable.shape)
+
+    def connect(self, team: Team) -> Callable[[Buffer], None]:
+        """Gives a function that replaces a variable by its sum over the team. All ranks call both together."""
+        cards = team.gather(self._card(team))
+        if all(cards) and len(set(cards)) == team.size:
+            return self._connect_cards(team)
+        if any(card is not None for card in cards):
+            _log.warning("Models are averaged in host memory, since not every rank has NCCL and a GPU of its own.")
+        return lambda variable: self.write(variable, team.sum(self.read(variable).reshape(-1)))
+
+    def _card(self, team: Team) -> str | None:
+        """A name that no other card has. It is empty if the card cannot reach others, and None if there is no card."""
+        return None
+
+    def _connect_cards(self, team: Team) -> Callable[[Buffer], None]:
+        """For a backend that gives a `_card`."""
+        raise NotImplementedError
 
     def borrow(self, array: DeviceArray) -> Buffer:
         """A variable whose memory is this array, which may have any strides that are whole elements."""

@@ -13,6 +13,7 @@ from nnet.cli.chain_objective import chain_options_with, derivative_weights_opti
 from nnet.cli.fit_data import alignment_options, data_options, open_data
 from nnet.cli.image_options import image_options
 from nnet.cli.program import argument, option, program
+from nnet.cli.ranks import TeamProgram
 from nnet.cli.train import training_options
 from nnet.errors import NnetError
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _RATES: dict[str, Any] = {"minimum": 1e-30, "maximum": 1e30}
 _SMOOTHING = 0.1  # the weight of a step in the objective that the bar shows
+_OTHER_INPUTS = ("den_fst", "valid_egs", "alignments", "valid_alignments", "online_ivectors")
 
 _chain_options = chain_options_with(LEAKY_HMM_COEFFICIENT, xent_regularize=None)
 
@@ -31,6 +33,7 @@ _chain_options = chain_options_with(LEAKY_HMM_COEFFICIENT, xent_regularize=None)
     "nnet-fit --alignments='ark:ali-to-pdf final.mdl ark:ali.ark ark:- |' 0.mdl scp:feats.scp exp/tdnn",
     "nnet-fit --images --crop-size=28 --mirror --valid-egs=test.txt 0.raw train.txt exp/cnn",
     "nnet-fit --den-fst=den.fst --freeze='tdnnf* prefinal*' --num-epochs=4 final.mdl ark:new.cegs exp/adapted",
+    kind=TeamProgram,
 )
 @option("num-epochs", 10, "Passes over the data.", minimum=1)
 @option("initial-learning-rate", 0.001, "Learning rate of the first step, before each component's factor.", **_RATES)
@@ -41,6 +44,7 @@ _chain_options = chain_options_with(LEAKY_HMM_COEFFICIENT, xent_regularize=None)
 @option("num-averaged-models", 10, "Models from the end of the run to average.", minimum=1, maximum=10000)
 @option("adjust-priors", True, "Set a frame-level .mdl's priors from the final network's posteriors.")
 @option("checkpoint-interval", 180.0, "Seconds between checkpoints within an epoch.", minimum=0)
+@option("averaging-interval", 4, "Under MPI, steps of each rank between averagings of the models.", minimum=1)
 @data_options
 @option("den-fst", "", "Denominator graph. It selects the chain objective.")
 @_chain_options
@@ -52,17 +56,28 @@ _chain_options = chain_options_with(LEAKY_HMM_COEFFICIENT, xent_regularize=None)
 def command(model: str, egs: tuple[str, ...], dir: str, **given: Any) -> None:
     """Train a model for a whole run, and write DIR/final.mdl or DIR/final.raw, DIR/metrics.jsonl and a plot.
 
-    Run the same command again to go on after an interruption.
+    Run the same command again to go on after an interruption. Under mpirun or srun, the ranks share the run.
     """
     from nnet.backends.selection import select_backend
     from nnet.io.spool import read_with_digest
     from nnet.model.files import read_model
 
     _check_usage(dir, given)
+    team = click.get_current_context().obj
+    if team.size > 1:
+        _refuse_standard_input([model, *egs, *(given[name] for name in _OTHER_INPUTS)])
     start, digest = read_with_digest(model, read_model)
-    backend = partial(select_backend, given["use_gpu"], given["num_threads"])
+    backend = partial(select_backend, given["use_gpu"], given["num_threads"], team)
     with _progress_bar(given["num_epochs"]) as show:
-        fit(start, digest, egs, dir, given, backend, show, open_data)
+        fit(start, digest, egs, dir, given, backend, show, open_data, team)
+
+
+def _refuse_standard_input(names: list[str]) -> None:
+    for name in names:
+        if (name.partition(":")[2] if is_table(name) else name) in ("-", "/dev/stdin"):
+            raise NnetError(
+                f"only one rank would get the standard input; give a file or a command in place of '{name}'"
+            )
 
 
 def _check_usage(folder: str, given: dict[str, Any]) -> None:

@@ -63,6 +63,7 @@ PROGRAMS = {
     "report": "Make an HTML page of a training run.",
     "link": "Put the programs in a folder under Kaldi's names.",
 }
+EXPECTED_ERRORS = (NnetError, click.ClickException, OSError, MemoryError)  # which get one line, and no traceback
 
 
 class _Signalled(KeyboardInterrupt):
@@ -101,8 +102,8 @@ def run(arguments: Sequence[str], as_kaldi: bool = False) -> int:
             return -signal.SIGPIPE
         except KeyboardInterrupt as interruption:
             return -(interruption.args[0] if isinstance(interruption, _Signalled) else signal.SIGINT)
-        except (NnetError, click.ClickException, OSError, MemoryError) as error:
-            logger.error("%s", _explain(error))
+        except EXPECTED_ERRORS as error:
+            logger.error("%s", explain(error))
             return 1
     return 0
 
@@ -148,7 +149,7 @@ def _exit(status: int) -> NoReturn:
     os._exit(status if status >= 0 else 128 - status)
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     if isinstance(error, click.ClickException):
         return error.format_message()
     if isinstance(error, MemoryError):

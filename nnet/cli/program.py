@@ -33,7 +33,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 Value = bool | int | float | str
 
 
-def program(*examples: str) -> Callable[[Callable[..., None]], click.Command]:
+def program(*examples: str, kind: "type[Program] | None" = None) -> Callable[[Callable[..., None]], click.Command]:
     """Make a program of a function. Its docstring and the example command lines are its help."""
 
     def declare(function: Callable[..., None]) -> click.Command:
@@ -46,7 +46,7 @@ def program(*examples: str) -> Callable[[Callable[..., None]], click.Command]:
             ),
             option("config", "", "File of options, one a line. The command line overrides it.", expose_value=False),
         ]
-        command = click.command(cls=_Program, add_help_option=False)(function)
+        command = click.command(cls=kind or Program, add_help_option=False)(function)
         for add_option in reversed(standard):
             add_option(command)
         command.examples = examples
@@ -151,7 +151,7 @@ class _Option(click.Option):
         return usage, " ".join(notes)
 
 
-class _Program(click.Command):
+class Program(click.Command):
     examples: Sequence[str] = ()
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:

@@ -43,9 +43,13 @@ class NetworkState:
             self._buffers[component, name] = Buffer(f"{component}.{name}", shape, initial=initial)
         return self._buffers[component, name]
 
+    def variables(self) -> dict[tuple[str, str], Buffer]:
+        """By component and attribute: those that have been asked for so far."""
+        return {key: buffer for key, buffer in self._buffers.items() if buffer.kind == "variable"}
+
     def save(self, backend: Backend) -> None:
         """Copy the variables back into the network's components. If any is not finite, the network stays as it was."""
-        values = {key: backend.read(buffer) for key, buffer in self._buffers.items() if buffer.kind == "variable"}
+        values = {key: backend.read(buffer) for key, buffer in self.variables().items()}
         for (component, name), value in values.items():
             if not np.isfinite(value).all():
                 raise NnetError(f"training diverged: '{name}' of component '{component}' is no longer finite")

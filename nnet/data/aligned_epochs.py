@@ -70,8 +70,13 @@ class AlignedEpochs:
     def __len__(self) -> int:
         return len(self._batching)
 
-    def minibatches(self, seed: int, epoch: int, start: int = 0) -> Generator[Minibatch, None, None]:
-        return in_background(self._minibatch(*group) for group in self._batching.groups(seed, epoch, start))
+    def minibatches(
+        self, seed: int, epoch: int, numbers: Sequence[int] | None = None
+    ) -> Generator[Minibatch, None, None]:
+        return in_background(self._minibatch(*group) for group in self._batching.groups(seed, epoch, numbers))
+
+    def costs(self, seed: int, epoch: int) -> list[int]:
+        return [1] * len(self)
 
     def samples(self) -> Iterator[Minibatch]:
         yield self._minibatch(np.zeros(1, np.int64), 1)

@@ -35,8 +35,13 @@ class Epochs(Protocol):
     def __len__(self) -> int:
         """Minibatches in an epoch."""
 
-    def minibatches(self, seed: int, epoch: int, start: int = 0) -> Generator[Minibatch, None, None]:
-        """Those from number `start` on."""
+    def minibatches(
+        self, seed: int, epoch: int, numbers: Sequence[int] | None = None
+    ) -> Generator[Minibatch, None, None]:
+        """Those with these numbers, or all. The others are not read."""
+
+    def costs(self, seed: int, epoch: int) -> list[int]:
+        """For each minibatch, a number that is in proportion to the work that it takes."""
 
     def samples(self) -> Iterator[Minibatch]:
         """A small one of each structure."""
@@ -65,15 +70,24 @@ class Batching:
     def __len__(self) -> int:
         return len(self._owners)
 
-    def groups(self, seed: int, epoch: int, start: int) -> Iterator[tuple[Numbers, int]]:
-        """Each minibatch's examples, and how many of them are not repeats."""
-        count, random = len(self._structures), np.random.default_rng([seed % 2**32, epoch])
-        order = random.permutation(count) if self._shuffle else np.arange(count)
-        if len(self._sizes) > 1:
-            order = order[np.argsort(self._structures[order], kind="stable")]
-        turns = random.permutation(len(self)) if self._shuffle else np.argsort(order[self._starts])
-        for turn in turns[start:]:
+    def groups(self, seed: int, epoch: int, chosen: Sequence[int] | None = None) -> Iterator[tuple[Numbers, int]]:
+        """The examples of each minibatch, or of the chosen ones, and how many of them are not repeats."""
+        order, turns = self._shuffled(seed, epoch)
+        for turn in turns if chosen is None else turns[list(chosen)]:
             owner, first = self._owners[turn], self._starts[turn]
             numbers = order[first : min(first + self._sizes[owner], self._ends[owner])]
             repeats = order[self._firsts[owner] :][: (self._sizes[owner] - len(numbers)) * self._pads]
             yield np.concatenate([numbers, repeats]), len(numbers)
+
+    def costs(self, seed: int, epoch: int, rows: Sequence[int]) -> list[int]:
+        """The rows of each minibatch, from those of an example of each structure."""
+        costs: list[int] = (self._sizes * rows)[self._owners[self._shuffled(seed, epoch)[1]]].tolist()
+        return costs
+
+    def _shuffled(self, seed: int, epoch: int) -> tuple[Numbers, Numbers]:
+        """The examples, sorted by structure, and the order of the minibatches."""
+        count, random = len(self._structures), np.random.default_rng([seed % 2**32, epoch])
+        order = random.permutation(count) if self._shuffle else np.arange(count)
+        if len(self._sizes) > 1:
+            order = order[np.argsort(self._structures[order], kind="stable")]
+        return order, random.permutation(len(self)) if self._shuffle else np.argsort(order[self._starts])

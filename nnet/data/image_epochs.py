@@ -1,7 +1,7 @@
 """Epochs over a list of images."""
 
 import hashlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 
 from nnet.data.epochs import Minibatch
@@ -25,9 +25,14 @@ class ImageEpochs:
     def __len__(self) -> int:
         return self._source.num_minibatches(self._size)
 
-    def minibatches(self, seed: int, epoch: int, start: int = 0) -> Generator[Minibatch, None, None]:
-        with closing(self._source.minibatches(epoch, seed, self._size, start=start)) as examples:
+    def minibatches(
+        self, seed: int, epoch: int, numbers: Sequence[int] | None = None
+    ) -> Generator[Minibatch, None, None]:
+        with closing(self._source.minibatches(epoch, seed, self._size, chosen=numbers)) as examples:
             yield from (Minibatch(example, lambda: self.name) for example in examples)
+
+    def costs(self, seed: int, epoch: int) -> list[int]:
+        return [1] * len(self)
 
     def samples(self) -> Iterator[Minibatch]:
         with closing(self._source.minibatches(0, 0, 1)) as examples:

@@ -4,7 +4,7 @@ An image's `input` has a row for each of its columns, at t = 0, 1, 2 and so on, 
 Its `output` is one label at t = 0.
 """
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from functools import lru_cache
 from typing import NamedTuple, Self
 
@@ -86,22 +86,22 @@ class ImageSource:
         return -(-len(range(rank, len(self), ranks)) // size)
 
     def minibatches(
-        self, epoch: int, seed: int, size: int, rank: int = 0, ranks: int = 1, start: int = 0
+        self, epoch: int, seed: int, size: int, rank: int = 0, ranks: int = 1, chosen: Sequence[int] | None = None
     ) -> Generator[Example, None, None]:
-        """Those from number `start` on, read ahead in a thread. The last may be smaller."""
-        batches = self._batches(epoch, seed, size, rank, ranks, start)
+        """Those with the `chosen` numbers, or all, read ahead in a thread. The last may be smaller."""
+        batches = self._batches(epoch, seed, size, rank, ranks, chosen)
         return in_background(self._example(numbers, inputs) for numbers, inputs in batches)
 
     def examples(
         self, epoch: int, seed: int, rank: int = 0, ranks: int = 1
     ) -> Generator[tuple[int, Example], None, None]:
         """The same images one by one, each with its line in the list."""
-        for numbers, inputs in in_background(self._batches(epoch, seed, _IMAGES_AT_ONCE, rank, ranks, 0)):
+        for numbers, inputs in in_background(self._batches(epoch, seed, _IMAGES_AT_ONCE, rank, ranks, None)):
             for at, number in enumerate(numbers):
                 yield self.images[number].line, self._example([number], inputs[at : at + 1])
 
     def _batches(
-        self, epoch: int, seed: int, size: int, rank: int, ranks: int, start: int
+        self, epoch: int, seed: int, size: int, rank: int, ranks: int, chosen: Sequence[int] | None
     ) -> Generator[tuple[list[int], NDArray[np.float32]], None, None]:
         if not 0 <= rank < ranks:
             raise NnetError(f"rank {rank} is not between 0 and {ranks - 1}")
@@ -110,8 +110,8 @@ class ImageSource:
         order = np.roll(order, -_random(seed, _SKIP).integers(options.rand_skip or 1))[rank::ranks]
         # By image, so that neither the minibatch size nor the number of ranks changes what happens to one.
         draws = _random(seed, _TRANSFORM, epoch).random((count, 3))
-        for first in range(start * size, len(order), size):
-            numbers = order[first : first + size].tolist()
+        for turn in range(self.num_minibatches(size, rank, ranks)) if chosen is None else chosen:
+            numbers = order[turn * size : (turn + 1) * size].tolist()
             yield numbers, self._transformed([self._pixels(number) for number in numbers], draws[numbers])
 
     def _transformed(self, images: list[Pixels], draws: NDArray[np.float64]) -> NDArray[np.float32]:

@@ -1,6 +1,6 @@
 """Epochs over tables of examples: shuffled, merged, and for chain examples shifted in time."""
 
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -32,8 +32,13 @@ class StoredEpochs:
     def __len__(self) -> int:
         return len(self._batching)
 
-    def minibatches(self, seed: int, epoch: int, start: int = 0) -> Generator[Minibatch, None, None]:
-        return in_background(self._minibatch(*group, epoch) for group in self._batching.groups(seed, epoch, start))
+    def minibatches(
+        self, seed: int, epoch: int, numbers: Sequence[int] | None = None
+    ) -> Generator[Minibatch, None, None]:
+        return in_background(self._minibatch(*group, epoch) for group in self._batching.groups(seed, epoch, numbers))
+
+    def costs(self, seed: int, epoch: int) -> list[int]:
+        return self._batching.costs(seed, epoch, [layout.rows for layout in self._store.layouts])
 
     def samples(self) -> Iterator[Minibatch]:
         return (self._minibatch(np.array([number]), 1, 0) for number in self._store.firsts)

@@ -69,7 +69,7 @@ class Step(NamedTuple):
 class Trainer:
     """The network's own arrays do not change until `save`."""
 
-    state_type, rule_type, most_layouts = NetworkState, UpdateRule, MOST_CACHED_LAYOUTS
+    state_type, most_layouts = NetworkState, MOST_CACHED_LAYOUTS
 
     def __init__(
         self, network: Network, backend: Backend, options: TrainingOptions, criterion: Criterion = FRAME_TARGETS
@@ -81,7 +81,7 @@ class Trainer:
                 component.zero_statistics()
         self._backend, self._options, self._criterion = backend, options, criterion
         self._state = self.state_type(network, trainable=True)
-        self._rule = self.rule_type(self._state, options.max_param_change, options.momentum)
+        self._rule = UpdateRule(self._state, options.max_param_change, options.momentum)
         self._steps = LayoutCache(network, self._compile, self._suits, self.most_layouts)
         self._scales = Buffer("scales", (3,))  # of the step, of l2, and of the batch-norm counts
         self._factors = Buffer("factors", (max(len(self._rule.components), 1) + 1,))

@@ -15,7 +15,7 @@ from nnet.tensor.expression import Tensor, add_all, concatenate
 from nnet.tensor.graph import Graph
 from nnet.tensor.indexing import add_to_rows, merge_repeats
 from nnet.tensor.program import Buffer
-from nnet.training.natural_gradient import NaturalGradient, Observations, summed_gradients
+from nnet.training.natural_gradient import Estimator, NaturalGradient, Observations, summed_gradients
 
 CONSTRAIN = "constrain"  # the flag of a run that also applies the orthonormal constraint
 
@@ -37,6 +37,7 @@ class _Change(NamedTuple):
 class UpdateRule:
     """Holds what lasts from step to step. `components` are those that can change, in the order of `factors`.
 
+    `velocities`, by component and attribute, are empty without momentum.
     The members of a composite stand in its place. As in Kaldi, their own max-change, l2 and constraint do not apply.
     """
 
@@ -55,13 +56,30 @@ class UpdateRule:
             for name, component in self.components.items()
             if not component.is_gradient
         }
-        self._velocities = {
+        self.velocities = {
             (name, attribute): Buffer(f"{name}.{attribute}.velocity", array.shape)
             for name, component in self.components.items()
             for attribute, array in component.parameters().items()
             if momentum
         }
         self._row_notes: dict[Buffer, Buffer] = {}
+
+    @property
+    def estimators(self) -> list[Estimator]:
+        return [side for own in self._natural_gradients.values() for each in own for side in each.estimators]
+
+    def moving_parameters(self) -> list[Buffer]:
+        """All that a step can change. The constraint acts even where the learning rate is 0."""
+        parameters = [(name, own) for name, component in self.components.items() for own in component.parameters()]
+        parameters += [(name, "weights") for name in self._constraints()]
+        return list(dict.fromkeys(self._state.parameter(*own) for own in parameters))
+
+    def _constraints(self) -> dict[str, float]:
+        return {
+            name: layer.orthonormal_constraint
+            for name, layer in self._state.network.components.items()
+            if isinstance(layer, MatrixComponent) and layer.orthonormal_constraint
+        }
 
     def apply(self, trace: Trace, gradients: dict[Tensor, Tensor], step_scale: Tensor, l2_scale: Tensor) -> Update:
         """Add the update to the graph. The step is limited first, and then multiplied by `step_scale`."""
@@ -82,11 +100,10 @@ class UpdateRule:
             with graph.within(name, "update"):
                 for attribute, change in own.items():
                     self._move(name, attribute, change, scales.slice(0, range(number, number + 1)), is_finite)
-        for name, layer in self._state.network.components.items():
-            if isinstance(layer, MatrixComponent) and layer.orthonormal_constraint:
-                with graph.within(name, "update"):
-                    constrained = _toward_orthonormal(self._read(graph, name, "weights"), layer.orthonormal_constraint)
-                    constrained.store(self._state.parameter(name, "weights"), CONSTRAIN)
+        for name, scale in self._constraints().items():
+            with graph.within(name, "update"):
+                constrained = _toward_orthonormal(self._read(graph, name, "weights"), scale)
+                constrained.store(self._state.parameter(name, "weights"), CONSTRAIN)
         return Update(concatenate([factors, overall]), observations)
 
     def _changes(
@@ -119,7 +136,7 @@ class UpdateRule:
             if decay and attribute == "weights":
                 terms.append(self._read(graph, name, attribute) * (rate * -decay))
             if self._momentum:
-                terms.append(Tensor.read(graph, self._velocities[name, attribute]))
+                terms.append(Tensor.read(graph, self.velocities[name, attribute]))
             if terms:
                 changes[attribute] = _Change(add_all(terms))
         return changes
@@ -140,7 +157,7 @@ class UpdateRule:
         else:
             (Tensor.read(step.graph, parameter) + step).store(parameter)
         if self._momentum:
-            is_finite.choose(change.values * self._momentum, 0).store(self._velocities[name, attribute])
+            is_finite.choose(change.values * self._momentum, 0).store(self.velocities[name, attribute])
 
     def _read(self, graph: Graph, component: str, attribute: str) -> Tensor:
         return Tensor.read(graph, self._state.parameter(component, attribute))

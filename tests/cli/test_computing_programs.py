@@ -49,7 +49,7 @@ class TestEveryProgram:
         assert "did you mean --use-gpu?" in error_of(name, "--use-gup=no", MODEL, data)
 
     def test_no_gpu(self, error_of, monkeypatch, name, data):
-        def refuse():
+        def refuse(_local_rank):
             raise selection.NoGpuError("there is no driver")
 
         monkeypatch.setattr(selection, "_gpu_backend", refuse)

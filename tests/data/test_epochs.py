@@ -45,7 +45,7 @@ def test_batching_drops_nothing_and_has_one_size_for_each_structure(seed):
     structures = np.unique(random.integers(4, size=random.integers(1, 200)), return_inverse=True)[1]
     largest = random.integers(1, 20, structures.max() + 1)
     batching = Batching(structures, largest, shuffle=seed % 4 > 0, pads=True)
-    groups = list(batching.groups(seed, 3, 0))
+    groups = list(batching.groups(seed, 3))
     assert len(groups) == len(batching) == np.ceil(np.bincount(structures) / largest).sum()
     assert sorted(np.concatenate([numbers[:count] for numbers, count in groups])) == list(range(len(structures)))
     shapes = {(*set(structures[numbers]), len(numbers)) for numbers, _ in groups}
@@ -64,7 +64,7 @@ def test_every_form_of_table_gives_the_same_epochs(tmp_path, form):
         assert sorted(order) == list(range(50))
         assert (order, epochs.digest) == (counted(plain.minibatches(1, 2)), plain.digest)
         assert order not in (counted(epochs.minibatches(1, 3)), counted(epochs.minibatches(2, 2)))
-        rest = counted(epochs.minibatches(1, 2, start=5))
+        rest = counted(epochs.minibatches(1, 2, range(5, len(epochs))))
         assert rest == order[-len(rest) :] != order
 
 

@@ -166,7 +166,7 @@ def test_resuming_gives_the_rest_without_reading_what_came_before():
     source = ImageSource("list", RANDOM)
     for number in labels_of(whole[:2]):
         Path(f"my image {number}.png").unlink()
-    rest = list(source.minibatches(1, 2, 3, start=2))
+    rest = list(source.minibatches(1, 2, 3, chosen=range(2, len(whole))))
     assert labels_of(rest) == labels_of(whole[2:])
     np.testing.assert_array_equal(pictures_of(rest), pictures_of(whole[2:]))
 

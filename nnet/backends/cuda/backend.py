@@ -1,6 +1,7 @@
 """Runs programs on a card, and opens one."""
 
 import logging
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 from itertools import groupby
 from typing import Any
@@ -16,6 +17,7 @@ from nnet.backends.cuda.library import Library
 from nnet.backends.cuda.linker import Linker
 from nnet.backends.cuda.replay import Replayer, Segment
 from nnet.backends.selection import NoGpuError
+from nnet.backends.team import Team
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer, Host, Kernel, Operand, Product, Program, Result, Step
 
@@ -75,10 +77,26 @@ class CudaBackend(Backend):
         with self.device.active():
             super().run(program, flags)
 
+    def _card(self, team: Team) -> str:
+        with self.device.active():
+            return (place := self.device.place()) and f"{team.machine} {place}"
 
-def open_gpu() -> CudaBackend:
-    """A backend on the card with the most free memory. Raises NoGpuError, or GpuBusyError if waiting may help."""
-    number = driver.load_driver().claim_card()
+    def _connect_cards(self, team: Team) -> Callable[[Buffer], None]:
+        with self.device.active():
+            ticket = team.gather(self.device.new_ticket() if team.leads else b"")[0]
+            add_up = self.device.join(ticket, team.rank, team.size)
+
+        def sum_over_team(variable: Buffer) -> None:
+            with self.device.active():
+                add_up(self._array(variable))
+
+        _log.info("Models are averaged with NCCL.")
+        return sum_over_team
+
+
+def open_gpu(local_rank: int | None = None) -> CudaBackend:
+    """A backend on the card that `claim_card` gives. Raises NoGpuError, or GpuBusyError if waiting may help."""
+    number = driver.load_driver().claim_card(local_rank)
     try:
         backend = CudaBackend(_open_card(number))
         _try_out(backend)

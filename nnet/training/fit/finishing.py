@@ -19,7 +19,7 @@ from nnet.model.priors import log_change, priors_from_counts
 from nnet.tensor.operations import Array
 from nnet.training.fit.probe import Probe
 from nnet.training.fit.progress import Scores
-from nnet.training.fit.resumable import PARAMETER, STATISTIC, Arrays, of_kind, split_key
+from nnet.training.fit.resumable import PARAMETER, STATISTIC, Arrays, counted_statistics, of_kind, split_key
 from nnet.training.minibatch import NotFiniteError
 from nnet.training.objectives import Score
 
@@ -91,15 +91,8 @@ def refresh(
         return Refreshed(arrays, -math.inf, 0, None)
     objective = sum(score.total + score.penalty for score in scores.values()) / weight
     return Refreshed(
-        arrays | _counted(probe.arrays()), objective, scores.get("output", Score()).weight, probe.posteriors()
+        arrays | counted_statistics(probe.arrays()), objective, scores.get("output", Score()).weight, probe.posteriors()
     )
-
-
-def _counted(arrays: Arrays) -> Arrays:
-    """The statistics of the components that have seen some data."""
-    statistics = of_kind(arrays, STATISTIC)
-    reached = {split_key(key)[1] for key, array in statistics.items() if array.any()}
-    return {key: array for key, array in statistics.items() if split_key(key)[1] in reached}
 
 
 def all_finite(arrays: Arrays) -> bool:
@@ -110,7 +103,7 @@ def network_with(network: Network, arrays: Arrays) -> Network:
     """A copy, with these parameters and statistics."""
     copy = deepcopy(network)
     components = NetworkState(copy).components
-    for key, array in (of_kind(arrays, PARAMETER) | _counted(arrays)).items():
+    for key, array in (of_kind(arrays, PARAMETER) | counted_statistics(arrays)).items():
         kind, name, attribute = split_key(key)
         value = array.astype(np.float32)
         setattr(

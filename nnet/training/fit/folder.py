@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -31,10 +32,10 @@ class Command(NamedTuple):
 
     def differences(self, earlier: "Command") -> list[str]:
         """An option that an earlier release did not have is no difference."""
-        options = json.loads(json.dumps(self.options))
+        options, earlier_options = json.loads(json.dumps([self.options, earlier.options]))
         found = [
             f"--{name} was {json.dumps(before)} and is now {json.dumps(options[name])}"
-            for name, before in earlier.options.items()
+            for name, before in earlier_options.items()
             if options.get(name, before) != before
         ]
         for name in {**earlier.inputs, **self.inputs}:
@@ -54,6 +55,10 @@ class RunFolder:
 
     def __init__(self, path: str) -> None:
         self.path, self.checkpoint_path = path, os.path.join(path, "checkpoint.npz")
+        self.scratch = self._open(path)
+
+    def _open(self, path: str) -> str:
+        """Gives the folder for temporary copies of the data."""
         try:
             os.makedirs(path, exist_ok=True)
             self._lock = os.open(self.file(".lock"), os.O_RDWR | os.O_CREAT, 0o666)
@@ -68,6 +73,7 @@ class RunFolder:
             _log.warning("Cannot lock %s (%s), so start no second run in it.", path, error.strerror)
         for name in filter(_LEFTOVER.fullmatch, os.listdir(path)):
             os.unlink(self.file(name))
+        return path
 
     def close(self) -> None:
         os.close(self._lock)
@@ -106,6 +112,16 @@ class RunFolder:
         for name, text in (("metrics.jsonl", lines), ("metrics.svg", plot_metrics(metrics))):
             with open_output(self.file(name)) as stream:
                 stream.write(text.encode())
+
+
+class UnseenFolder(RunFolder):
+    """For a rank that does not lead. It knows the names of the files, and needs no access to them."""
+
+    def _open(self, path: str) -> str:
+        return tempfile.gettempdir()
+
+    def close(self) -> None:
+        """It holds no lock."""
 
 
 def read_checkpoint(path: str) -> Checkpoint:

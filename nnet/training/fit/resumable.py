@@ -13,9 +13,7 @@ from nnet.data.examples import Example
 from nnet.errors import NnetError
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer
-from nnet.training.natural_gradient import Estimator
 from nnet.training.trainer import Outcome, Step, Trainer
-from nnet.training.update import UpdateRule
 
 # By `KIND:COMPONENT:ATTRIBUTE`. The names are part of the checkpoint format.
 Arrays = dict[str, Array]
@@ -32,10 +30,17 @@ def split_key(key: str) -> tuple[str, str, str]:
     return kind, component, attribute
 
 
+def counted_statistics(arrays: Arrays) -> Arrays:
+    """The statistics of the components that have seen some data."""
+    statistics = of_kind(arrays, STATISTIC)
+    reached = {split_key(key)[1] for key, array in statistics.items() if array.any()}
+    return {key: array for key, array in statistics.items() if split_key(key)[1] in reached}
+
+
 class LiveState(NetworkState):
     """A statistic has a variable only once a program uses it. Until then it has the value that its component holds."""
 
-    def variables(self) -> dict[str, Buffer]:
+    def keyed_variables(self) -> dict[str, Buffer]:
         parameters = {
             f"{PARAMETER}:{name}:{attribute}": self.parameter(name, attribute)
             for name, component in self.components.items()
@@ -43,18 +48,18 @@ class LiveState(NetworkState):
         }
         return parameters | {
             f"{STATISTIC}:{name}:{attribute}": buffer
-            for (name, attribute), buffer in self._buffers.items()
-            if buffer.kind == "variable" and attribute not in (SCHEDULED, *self.components[name].parameters())
+            for (name, attribute), buffer in self.variables().items()
+            if attribute not in (SCHEDULED, *self.components[name].parameters())
         }
 
     def read(self, backend: Backend) -> Arrays:
-        return {key: backend.read(variable).copy() for key, variable in self.variables().items()}
+        return {key: backend.read(variable).copy() for key, variable in self.keyed_variables().items()}
 
     def write(self, backend: Backend, arrays: Arrays) -> None:
         """What `arrays` lacks goes back to its first value."""
         for key, array in of_kind(arrays, STATISTIC).items():
             self.statistic(*split_key(key)[1:], array.shape)
-        for key, variable in self.variables().items():
+        for key, variable in self.keyed_variables().items():
             first = np.zeros(variable.shape) if variable.initial is None else variable.initial
             backend.write(variable, arrays.get(key, first))
 
@@ -63,23 +68,14 @@ class LiveState(NetworkState):
             backend.write(self.statistic(name, SCHEDULED, ()), proportion)
 
 
-class _OpenRule(UpdateRule):
-    def velocities(self) -> dict[str, Buffer]:
-        return {f"{VELOCITY}:{name}:{attribute}": buffer for (name, attribute), buffer in self._velocities.items()}
-
-    def estimators(self) -> list[Estimator]:
-        return [side for own in self._natural_gradients.values() for each in own for side in each.estimators]
-
-
 class ResumableTrainer(Trainer):
     """A step's result depends only on the state, the minibatch and the step's number.
 
     Each component's own learning rate is a factor on that of a step.
     """
 
-    state_type, rule_type, most_layouts = LiveState, _OpenRule, MOST_LAYOUTS
+    state_type, most_layouts = LiveState, MOST_LAYOUTS
     _state: LiveState
-    _rule: _OpenRule
 
     def take_step(self, number: int, example: Example, rate: float, dropout: Mapping[str, float]) -> list[Outcome]:
         options, components = self._options, self._rule.components.values()
@@ -91,28 +87,34 @@ class ResumableTrainer(Trainer):
 
     def forget_statistics(self) -> None:
         """Self-repair must see how the units behave now. Batch norm forgets by itself."""
-        for key, variable in self._state.variables().items():
+        for key, variable in self._state.keyed_variables().items():
             kind, name, _ = split_key(key)
             if kind == STATISTIC and not isinstance(self._state.components[name], BatchNormComponent):
                 self._backend.write(variable, np.zeros(variable.shape))
+
+    def moving_parameters(self) -> list[Buffer]:
+        return self._rule.moving_parameters()
 
     def model_arrays(self) -> Arrays:
         return self._state.read(self._backend)
 
     def snapshot(self) -> Arrays:
         arrays = self.model_arrays()
-        arrays |= {key: self._backend.read(variable).copy() for key, variable in self._rule.velocities().items()}
-        for estimator in self._rule.estimators():
+        arrays |= {key: self._backend.read(variable).copy() for key, variable in self._velocities().items()}
+        for estimator in self._rule.estimators:
             arrays |= {f"{ESTIMATOR}:{estimator.name}:{part}": own for part, own in estimator.snapshot().items()}
         return arrays
 
     def restore(self, arrays: Arrays) -> None:
         self._state.write(self._backend, arrays)
-        for key, variable in self._rule.velocities().items():
+        for key, variable in self._velocities().items():
             self._backend.write(variable, arrays[key])
-        for estimator in self._rule.estimators():
+        for estimator in self._rule.estimators:
             parts = {part: arrays[f"{ESTIMATOR}:{estimator.name}:{part}"] for part in estimator.snapshot()}
             estimator.restore(self._backend, parts)
+
+    def _velocities(self) -> dict[str, Buffer]:
+        return {f"{VELOCITY}:{name}:{attribute}": own for (name, attribute), own in self._rule.velocities.items()}
 
     def _suits(self, step: Step, example: Example) -> bool:
         """The instructions that start an estimator change how the rest is fused, and a resumed run has none."""

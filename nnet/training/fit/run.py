@@ -2,19 +2,23 @@
 
 Since a step is a function of the state and the step's number, a diverging step needs no precaution: the run goes back
 to its last snapshot, comes up to that step again with a snapshot after each, and leaves it out.
+
+Ranks go back together, a round at a time. All keep the same progress, and so take the same decisions. For one rank, a
+round is one step.
 """
 
 import logging
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from nnet.backends.base import Backend
+from nnet.backends.team import ALONE, Team
 from nnet.compiler.state import NetworkState
 from nnet.components.dropout import RandomComponent
 from nnet.components.scope import TEST_MODE, Mode
@@ -22,7 +26,7 @@ from nnet.data.epochs import Epochs, Minibatch
 from nnet.errors import NnetError
 from nnet.model.files import Model, check_acoustic, write_model
 from nnet.model.frames import plan_frames
-from nnet.training.fit import finishing
+from nnet.training.fit import finishing, parallel
 from nnet.training.fit.folder import Checkpoint, Command, RunFolder
 from nnet.training.fit.freezing import freeze
 from nnet.training.fit.probe import Probe
@@ -30,13 +34,13 @@ from nnet.training.fit.progress import Progress, Scores, averages, describe, rou
 from nnet.training.fit.resumable import Arrays, ResumableTrainer, check_trainable, of_kind
 from nnet.training.fit.schedules import DropoutSchedule, learning_rate
 from nnet.training.minibatch import Layout, NotFiniteError, check_dims
-from nnet.training.objectives import FRAME_TARGETS, Criterion, Score, is_quadratic
+from nnet.training.objectives import FRAME_TARGETS, Criterion, is_quadratic
 from nnet.training.trainer import TrainingOptions
 
 _log = logging.getLogger(__name__)
 
 _STEPS_BETWEEN_SNAPSHOTS = 100
-_STEPS_BETWEEN_FORGETTING = 10 * _STEPS_BETWEEN_SNAPSHOTS  # about as many as one of Kaldi's jobs takes
+_SNAPSHOTS_BETWEEN_FORGETTING = 10  # about as many steps as one of Kaldi's jobs takes
 _SECONDS_BETWEEN_PLOTS = 5
 _MOST_SKIPS, _SKIP_WINDOW = 10, 20
 # Sizes of the objective, relative to the first step's, beyond which a model is not good, and a step has diverged.
@@ -58,6 +62,7 @@ class FitOptions(NamedTuple):
     print_interval: int = 100
     binary: bool = True
     checkpoint_interval: float = 180.0
+    averaging_interval: int = 4
 
 
 class Task(NamedTuple):
@@ -85,17 +90,29 @@ class _Snapshot(NamedTuple):
     arrays: Arrays
 
 
+class _Attempt(NamedTuple):
+    """At a step."""
+
+    number: int
+    scores: Scores
+    trouble: str = ""  # why it diverged
+    origin: str = ""  # of its minibatch, if it is to be skipped
+
+
 class Run:
     """The task's model is left as it is. `command` must stand for all in the task that can change the result."""
 
-    def __init__(self, task: Task, command: Command, folder: RunFolder, backend: Backend) -> None:
+    def __init__(self, task: Task, command: Command, folder: RunFolder, backend: Backend, team: Team = ALONE) -> None:
+        self._team = team
         self._task, self._command, self._folder, self._backend = task, command, folder, backend
         self._options = options = task.options
         self._per_epoch, self._seed = len(task.data), task.training.srand
         self._steps = self._per_epoch * options.num_epochs
         self._extension = "raw" if task.model.transition_model is None else "mdl"
         self.final_path = folder.file(f"final.{self._extension}")
-        checkpoint = folder.resume(command)
+        self._round_steps = options.averaging_interval * team.size if team.size > 1 else 1
+        parallel.check_same_command(command, team)
+        checkpoint = parallel.distribute_checkpoint(folder.resume(command) if team.leads else None, team)
 
         self._network = network = deepcopy(task.model.network)
         if task.model.transition_model is not None:
@@ -109,6 +126,7 @@ class Run:
             if isinstance(component, RandomComponent):
                 component.is_scheduled = name in self._dropout.proportions(0)
         self._trainer = ResumableTrainer(network, backend, task.training, task.criterion)
+        self._averager = parallel.Averager(self._trainer.moving_parameters(), backend, team) if team.size > 1 else None
         mode = TEST_MODE._replace(batch_norm_test_mode=task.training.store_component_stats)
         self._validator = Probe(network, backend, mode, task.criterion) if task.validation else None
         self._averaged_steps = finishing.averaged_steps(self._steps, self._per_epoch, options.num_averaged_models)
@@ -128,19 +146,29 @@ class Run:
 
     def complete(self, on_step: Callable[[Status], None] = lambda _status: None) -> None:
         """Do what is left to do."""
-        if self._progress.finished and os.path.exists(self.final_path):
+        if self._progress.finished and self._team.gather(os.path.exists(self.final_path))[0]:
             _log.info("This run is already finished: its model is %s", self.final_path)
             return
         self._check_data()
         going_on = f", going on after step {self._progress.step}" * bool(self._progress.step)
         _log.info("Training for %d epochs of %d minibatches%s", self._options.num_epochs, self._per_epoch, going_on)
+        if self._averager:
+            _log.info("The models of %d ranks are averaged every %d minibatches.", self._team.size, self._round_steps)
         while self._progress.step < self._steps:
             epoch, start = divmod(self._progress.step, self._per_epoch)
-            with closing(self._task.data.minibatches(self._seed, epoch, start)) as minibatches:
-                for minibatch in minibatches:
-                    if (scores := self._advance(minibatch)) is None:
+            if self._averager and self._progress.first_objective is None:
+                # This step is the measure of divergence. All take it, to compile and to start their estimators.
+                rounds = [parallel.Round(range(start, start + 1), [start], counts=self._team.leads)]
+            else:
+                costs = self._task.data.costs(self._seed, epoch)
+                rounds = parallel.plan_rounds(costs, start, self._round_steps, self._team)
+            numbers = [number for own in rounds for number in own.share]
+            with closing(self._task.data.minibatches(self._seed, epoch, numbers)) as minibatches:
+                for turn in rounds:
+                    if (scores := self._advance(turn, minibatches)) is None:
                         break
-                    on_step(Status(self._progress.step, self._steps, epoch + 1, scores))
+                    if self._team.leads:
+                        on_step(Status(self._progress.step, self._steps, epoch + 1, scores))
         self._finish()
 
     def _check_data(self) -> None:
@@ -151,35 +179,34 @@ class Run:
                     check_dims(self._network, minibatch.example)
                     plan_frames(self._network, request.inputs, request.outputs)
 
-    def _advance(self, minibatch: Minibatch) -> Scores | None:
-        """One step, and all that is due after it. None if the run has gone back instead."""
-        number = self._progress.step
-        count = number % self._per_epoch + 1
-        is_careful, ends_epoch = number < self._careful_until, count == self._per_epoch
-        is_due = ends_epoch or time.monotonic() - self._checkpoint_time >= self._options.checkpoint_interval
-        ends_interval = ends_epoch or count % self._options.print_interval == 0
+    def _advance(self, turn: parallel.Round, minibatches: Iterator[Minibatch]) -> Scores | None:
+        """One round, and all that is due after it. None if the run has gone back instead."""
+        first, count = self._progress.step, turn.numbers.stop
+        is_careful, ends_epoch = first < self._careful_until, count == self._per_epoch
+        own = list(self._attempt(turn, minibatches, is_careful))
+        if self._averager:
+            self._averager.offer(turn.counts / turn.workers)
+        is_late = time.monotonic() - self._checkpoint_time >= self._options.checkpoint_interval
+        reports = self._team.gather((own * turn.counts, is_late))
+        if self._averager:
+            self._averager.average()
+        attempts = sorted(attempt for own, _ in reports for attempt in own)
+        is_due = ends_epoch or reports[0][1]
+        ends_interval = ends_epoch or count % self._period(self._options.print_interval) == 0
         # Nothing is reported, kept or cleared until the state is known to be finite.
-        is_checked = is_careful or is_due or ends_interval or count % _STEPS_BETWEEN_SNAPSHOTS == 0
-        scores, trouble = self._try_step(minibatch)
-        arrays = self._trainer.snapshot() if is_checked and not trouble else {}
-        if not finishing.all_finite(arrays):
-            trouble = "a parameter or a statistic is no longer finite"
-        if trouble:
+        is_checked = is_careful or is_due or ends_interval or count % self._period(_STEPS_BETWEEN_SNAPSHOTS) == 0
+        arrays = self._trainer.snapshot() if is_checked else {}
+        if not is_careful and (
+            any(attempt.trouble for attempt in attempts)
+            or (is_checked and not all(self._team.gather(finishing.all_finite(arrays))))
+        ):
             self._restore(self._snapshot)
-            if self._progress.step < number:
-                self._careful_until = number + 1
-                return None
-            scores, arrays, is_checked = {}, self._snapshot.arrays, True
-            self._skip(minibatch, trouble)
-        else:
-            if not self._exceeds(_size(scores), _POOR_RATIO):
-                self._proven = self._snapshot
-            if self._progress.first_objective is None:
-                self._progress.first_objective = _size(scores)
+            self._careful_until = first + len(turn.numbers)
+            return None
         progress = self._progress
-        progress.step += 1
-        progress.add(scores)
-        if progress.step in self._averaged_steps:
+        for attempt in attempts:
+            self._count(attempt)
+        if not self._averaged_steps.isdisjoint(range(first + 1, progress.step + 1)):
             progress.averaged += 1
             model = arrays or self._trainer.model_arrays()
             self._average = finishing.with_model_added(self._average, progress.averaged, model)
@@ -193,17 +220,51 @@ class Run:
             self._write_checkpoint(self._snapshot)
         elif ends_interval and time.monotonic() - self._plot_time > _SECONDS_BETWEEN_PLOTS:
             self._write_metrics()
-        return scores
+        return attempts[-1].scores
 
-    def _try_step(self, minibatch: Minibatch) -> tuple[Scores, str]:
-        """The scores, and why the step diverged if it did."""
-        number = self._progress.step
-        if self._task.training.zero_component_stats and number % self._per_epoch % _STEPS_BETWEEN_FORGETTING == 0:
+    def _period(self, steps: int) -> int:
+        """Whole rounds, in which each rank takes at least so many steps."""
+        return -(-steps * self._team.size // self._round_steps) * self._round_steps
+
+    def _attempt(self, turn: parallel.Round, minibatches: Iterator[Minibatch], is_careful: bool) -> Iterator[_Attempt]:
+        """This rank's share. With care, a step that diverges is undone. Without, it is the last."""
+        before, epoch_start = self._snapshot.arrays, self._progress.step - turn.numbers.start
+        period = self._period(_STEPS_BETWEEN_SNAPSHOTS) * _SNAPSHOTS_BETWEEN_FORGETTING
+        if self._task.training.zero_component_stats and turn.numbers.start % period == 0:
             self._trainer.forget_statistics()
+        for number in (epoch_start + own for own in turn.share):
+            scores, trouble = self._try_step(number, minibatch := next(minibatches), turn.workers)
+            after = self._trainer.snapshot() if is_careful and not trouble else {}
+            if not finishing.all_finite(after):
+                trouble = "a parameter or a statistic is no longer finite"
+            if not trouble:
+                before = after
+                yield _Attempt(number, scores)
+            elif is_careful:
+                self._trainer.restore(before)
+                yield _Attempt(number, {}, trouble, minibatch.origin())
+            else:
+                yield _Attempt(number, {}, trouble)
+                return
+
+    def _count(self, attempt: _Attempt) -> None:
+        progress = self._progress
+        if attempt.trouble:
+            self._skip(attempt.origin, attempt.trouble)
+        else:
+            if not self._exceeds(_size(attempt.scores), _POOR_RATIO):
+                self._proven = self._snapshot
+            if progress.first_objective is None:
+                progress.first_objective = _size(attempt.scores)
+        progress.step += 1
+        progress.add(attempt.scores)
+
+    def _try_step(self, number: int, minibatch: Minibatch, workers: int) -> tuple[Scores, str]:
+        """The scores, and why the step diverged if it did. Averaging will divide its change by `workers`."""
         dropout = self._dropout.proportions(number / max(self._steps - 1, 1))
         with minibatch.blamed():
             try:
-                outcomes = self._trainer.take_step(number, minibatch.example, self._rate(number), dropout)
+                outcomes = self._trainer.take_step(number, minibatch.example, self._rate(number) * workers, dropout)
             except NotFiniteError as error:
                 return {}, str(error).removeprefix("training diverged: ")
         faults = [self._fault(outcome.scores) for outcome in outcomes]
@@ -224,11 +285,11 @@ class Run:
         rates = options.initial_learning_rate, options.final_learning_rate
         return learning_rate(*rates, options.warmup_fraction, step, self._steps)
 
-    def _skip(self, minibatch: Minibatch, trouble: str) -> None:
+    def _skip(self, origin: str, trouble: str) -> None:
         step, skipped = self._progress.step + 1, self._progress.skipped
         skipped.append(step)
         self._record("skip", step, reason=trouble)
-        _log.warning("Skipped step %d, since %s. Its minibatch has %s.", step, trouble, minibatch.origin())
+        _log.warning("Skipped step %d, since %s. Its minibatch has %s.", step, trouble, origin)
         recent = [own for own in skipped[-_MOST_SKIPS:] if own > step - _SKIP_WINDOW]
         if len(recent) == _MOST_SKIPS or len(skipped) == self._steps:
             self._give_up(
@@ -275,13 +336,10 @@ class Run:
         validator, data = self._validator, self._task.validation
         if not (validator and data):
             return {}
-        validator.start(arrays, self._dropout.proportions(self._progress.step / self._steps))
-        with closing(data.minibatches(0, 0)) as minibatches:
-            for minibatch in minibatches:
-                validator.measure(minibatch)
-        accuracies = {name: Score(right.sum(), total.sum()) for name, (right, total) in validator.class_weights.items()}
+        dropout = self._dropout.proportions(self._progress.step / self._steps)
+        objectives, accuracies = parallel.validate(validator, arrays, dropout, data, self._team)
         accuracies = {name: own for name, own in accuracies.items() if not is_quadratic(self._network, name)}
-        return _measures(validator.objectives) | ({"accuracy": averages(accuracies)} if accuracies else {})
+        return _measures(objectives) | ({"accuracy": averages(accuracies)} if accuracies else {})
 
     def _take_snapshot(self) -> _Snapshot:
         return _Snapshot(self._progress.copy(), self._trainer.snapshot() | self._average)
@@ -291,12 +349,14 @@ class Run:
         self._trainer.restore(snapshot.arrays)
 
     def _write_checkpoint(self, snapshot: _Snapshot) -> None:
-        self._folder.write_checkpoint(Checkpoint(self._command, vars(snapshot.progress), snapshot.arrays))
+        arrays = parallel.collect_arrays(snapshot.arrays, self._team)
+        if self._team.leads:
+            self._folder.write_checkpoint(Checkpoint(self._command, vars(snapshot.progress), arrays))
         self._checkpoint_time = time.monotonic()
         self._write_metrics()
 
     def _write_metrics(self) -> None:
-        if self._progress.first_objective is not None:
+        if self._team.leads and self._progress.first_objective is not None:
             self._folder.write_metrics(self._progress.metrics)
         self._plot_time = time.monotonic()
 
@@ -308,7 +368,9 @@ class Run:
         sample = partial(task.data.minibatches, self._seed, self._options.num_epochs)
         settings = self._dropout.proportions(1), sample, min(count, self._per_epoch), self._fault
         candidates = {progress.averaged: last | finishing.as_parameters(self._average), 1: last}
-        results = {number: finishing.refresh(probe, arrays, *settings) for number, arrays in candidates.items()}
+        results = parallel.map_shared(
+            lambda arrays: finishing.refresh(probe, arrays, *settings), candidates, self._team
+        )
         models, best = max(results.items(), key=lambda item: item[1].objective)
         if best.objective == -math.inf:
             self._give_up("the last model has no usable objective")
@@ -345,8 +407,9 @@ class Run:
         return self._task.model._replace(network=network)
 
     def _write_model(self, model: Model, path: str) -> None:
-        write_model(model, path, self._options.binary)
-        _log.info("Wrote model to %s", path)
+        if self._team.leads:
+            write_model(model, path, self._options.binary)
+            _log.info("Wrote model to %s", path)
 
 
 def _size(scores: Scores) -> float:

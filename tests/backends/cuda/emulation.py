@@ -1,10 +1,12 @@
 """A CUDA device on the CPU. Everything above the seam runs on it unchanged, the kernels' source included."""
 
 import ctypes
+import os
 import re
 import shutil
 import subprocess
 import tempfile
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -26,6 +28,7 @@ OPTIONS = ["-std=c++17", "-Og", "-ffp-contract=off", "-fno-strict-aliasing", "-s
 FAULTS = [None, "the argument has the wrong size", "a vector is misaligned", "only some threads reached a barrier"]
 MOST_ARGUMENT_BYTES = 32764
 STREAM = 0x57EA
+GROUPS = {}  # of devices that have joined, by ticket
 
 
 def build(source):
@@ -180,3 +183,22 @@ class EmulatedDevice(Device):
                 operation()
 
         return partial(self._submit, "graph", replay)
+
+    def place(self):
+        return hex(id(self))
+
+    def new_ticket(self):
+        return os.urandom(16)
+
+    def join(self, ticket, rank, ranks):
+        """The ranks are threads."""
+        meeting, arrays = GROUPS.setdefault(ticket, (threading.Barrier(ranks, timeout=60), [None] * ranks))
+        meeting.wait()
+
+        def add_up(array):
+            arrays[rank] = array.copy()
+            meeting.wait()
+            array[...] = sum(arrays)
+            meeting.wait()
+
+        return lambda array: self._submit("sum", partial(add_up, array))

@@ -1,1 +1,1 @@
-"""The device seam: every call to the CUDA driver, CuPy, NVRTC and cuBLAS. Tests put an emulation in its place."""
+"""The device seam: every call to the CUDA driver, CuPy, NVRTC, cuBLAS and NCCL. Tests put an emulation there."""

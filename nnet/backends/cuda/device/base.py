@@ -58,3 +58,15 @@ class Device(ABC):
     @abstractmethod
     def capture(self, work: Call) -> Call:
         """Records the launches of `work` as a graph, without running them. They must all have run before."""
+
+    @abstractmethod
+    def place(self) -> str:
+        """Where the card sits in its machine. Empty if it cannot `join`."""
+
+    @abstractmethod
+    def new_ticket(self) -> bytes:
+        """One rank makes it, and all `join` with it."""
+
+    @abstractmethod
+    def join(self, ticket: bytes, rank: int, ranks: int) -> Callable[[DeviceArray], None]:
+        """Waits for the other ranks. Gives a call that queues the replacing of an array by its sum over all of them."""

@@ -38,12 +38,16 @@ class Driver:
             getattr(library, name).argtypes = argument_types
         self._library = library
 
-    def claim_card(self) -> int:
-        """The number of the card with the most free memory. The process keeps a context on it, and on no other."""
+    def claim_card(self, local_rank: int | None = None) -> int:
+        """The number of the card with the most free memory. The process keeps a context on it, and on no other.
+
+        The ranks on one machine would all choose the same, so they take the cards in turn.
+        """
         self._call("cuInit", 0)
         free_bytes: dict[int, int] = {}
         failures, busy = [], False
-        for number in range(self._integer("cuDeviceGetCount")):
+        numbers = range(self._integer("cuDeviceGetCount"))
+        for number in numbers if local_rank is None or not numbers else [local_rank % len(numbers)]:
             card = self._integer("cuDeviceGet", number)
             mode = self._integer("cuDeviceGetAttribute", CU_DEVICE_ATTRIBUTE_COMPUTE_MODE, card)
             exclusive = mode == CU_COMPUTEMODE_EXCLUSIVE_PROCESS

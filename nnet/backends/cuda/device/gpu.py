@@ -1,10 +1,12 @@
 """A real card, through CuPy."""
 
 import gc
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import CDLL
 from functools import cache, partial
+from importlib import import_module
 from threading import RLock
 from typing import Any
 
@@ -99,6 +101,24 @@ class Gpu(Device):
                 raise
             return partial(self._stream.end_capture().launch, self._stream)
 
+    def place(self) -> str:
+        return str(cupy.cuda.Device(self._number).pci_bus_id) if _load_nccl().available else ""
+
+    def new_ticket(self) -> bytes:
+        with _nccl() as nccl:
+            return bytes(nccl.get_unique_id())
+
+    def join(self, ticket: bytes, rank: int, ranks: int) -> Callable[[DeviceArray], None]:
+        with _nccl() as nccl:
+            communicator = nccl.NcclCommunicator(ranks, ticket, rank)
+
+        def add_up(array: DeviceArray) -> None:
+            with _nccl() as nccl:
+                address, kind = self.address(array), {4: nccl.NCCL_FLOAT32, 8: nccl.NCCL_FLOAT64}[array.itemsize]
+                communicator.allReduce(address, address, array.size, kind, nccl.NCCL_SUM, self._stream.ptr)
+
+        return add_up
+
 
 # A card is opened once, and stays open until the process ends.
 gpu = cache(Gpu)
@@ -106,6 +126,21 @@ gpu = cache(Gpu)
 
 def _load_cublas() -> CDLL:
     return CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+
+
+@cache
+def _load_nccl() -> Any:
+    with warnings.catch_warnings(action="ignore"):  # that the library is missing, which `available` says too
+        return import_module("cupy.cuda.nccl")
+
+
+@contextmanager
+def _nccl() -> Iterator[Any]:
+    nccl = _load_nccl()
+    try:
+        yield nccl
+    except nccl.NcclError as error:
+        raise GpuError(f"NCCL failed: {error}") from None
 
 
 @contextmanager
