@@ -7,8 +7,8 @@ from nnet.cli.program import argument, option, program
 logger = logging.getLogger(__name__)
 
 
-@program("nnet-report --model=0.mdl exp/tdnn", "nnet-report exp/tdnn - >tdnn.html")
-@option("model", "", "The model that the run started from. The whole page needs it.")
+@program("nnet-report exp/tdnn", "nnet-report exp/tdnn - >tdnn.html")
+@option("model", "", "The model that the run started from, if its folder has no record of it.")
 @argument("dir")
 @argument("page-out", optional=True)
 def command(model: str, dir: str, page_out: str | None) -> None:

@@ -92,7 +92,7 @@ def test_features_and_alignments_give_a_mdl_with_fresh_statistics_and_priors(tmp
     assert final["frames"] == {"output": 400}
     assert final["accuracy"]["output"] > 0.95
     assert sorted(path.name for path in (tmp_path / "run").iterdir()) == sorted(
-        [".lock", "checkpoint.npz", "final.mdl", "metrics.jsonl", "metrics.svg"]
+        [".lock", "checkpoint-start.raw", "checkpoint.npz", "final.mdl", "metrics.jsonl", "metrics.svg"]
     )
     succeed("compute", "--apply-exp", tmp_path / "run/final.mdl", aligned[-1], f"ark:{tmp_path}/out")
     model = read_model(str(tmp_path / "run/final.mdl"))

@@ -19,9 +19,12 @@ from nnet.training.fit.plot import Metric, plot_metrics
 _log = logging.getLogger(__name__)
 
 VERSION = 1
+START = "checkpoint-start.raw"  # the network before the first step, for nnet-report
 _FORMAT = "nnet-fit checkpoint"
 _HEADER = "header.json"
-_LEFTOVER = re.compile(r"\.(checkpoint\.npz|metrics\.(jsonl|svg)|(final|last-good)\.(mdl|raw))\.[0-9a-f]{12}\.tmp")
+_LEFTOVER = re.compile(
+    r"\.(checkpoint\.npz|metrics\.(jsonl|svg)|(checkpoint-start|final|last-good)\.(mdl|raw))\.[0-9a-f]{12}\.tmp"
+)
 
 
 class Command(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 Metric = dict[str, Any]  # a line of metrics.jsonl
 Points = Sequence[tuple[float, float]]
 
-_WIDTH, _HEIGHT = 760, 250
+_WIDTH, HEIGHT = 760, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 20, 34, 40
 _COLOURS = ("#2a6fbb", "#d9601a", "#1b8a5a", "#8a4fbf", "#777777")
 _MOST_MARKED_POINTS = 40
@@ -18,7 +18,8 @@ _SETTLED_SHARE = 0.1  # The first part of a run may leave the chart, so that the
 _CURVES = {"train": "training", "valid": "validation", "final": "final model"}
 
 
-def plot_metrics(metrics: Sequence[Metric]) -> str:
+def metric_curves(metrics: Sequence[Metric]) -> Mapping[str, Mapping[str, Points]]:
+    """By the title of a chart, and the name of a curve."""
     charts: defaultdict[str, defaultdict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
     for measure in ("objective", "accuracy"):
         for metric in metrics:
@@ -26,9 +27,14 @@ def plot_metrics(metrics: Sequence[Metric]) -> str:
                 if value is not None and metric["event"] in _CURVES:
                     charts[f"{measure} of '{output}'"][_CURVES[metric["event"]]].append((metric["epoch"], value))
     charts["learning rate"][""] = [(own["epoch"], own["learning_rate"]) for own in metrics if own["event"] == "train"]
-    height = _HEIGHT * len(charts)
+    return charts
+
+
+def plot_metrics(metrics: Sequence[Metric]) -> str:
+    charts = metric_curves(metrics)
+    height = HEIGHT * len(charts)
     parts = [
-        f'<g transform="translate(0 {_HEIGHT * number})">{line_chart(title, "epoch", curves)}</g>'
+        f'<g transform="translate(0 {HEIGHT * number})">{line_chart(title, "epoch", curves)}</g>'
         for number, (title, curves) in enumerate(charts.items())
     ]
     return (
@@ -39,7 +45,7 @@ def plot_metrics(metrics: Sequence[Metric]) -> str:
     )
 
 
-def line_chart(title: str, x_label: str, curves: Mapping[str, Points]) -> str:
+def line_chart(title: str, x_label: str, curves: Mapping[str, Points], full_width: int = _WIDTH) -> str:
     """SVG elements. The x axis starts at 0."""
     parts = [f'<text x="{_LEFT}" y="20" font-size="14" font-weight="bold">{escape(title)}</text>']
     if not (points := [point for curve in curves.values() for point in curve]):
@@ -49,7 +55,7 @@ def line_chart(title: str, x_label: str, curves: Mapping[str, Points]) -> str:
     reach = (max(settled) - min(settled)) / 2 or math.inf
     low = max(min(y for _, y in points), min(settled) - reach)
     y_ticks = _ticks(low, min(max(y for _, y in points), max(settled) + reach))
-    width, height = _WIDTH - _LEFT - _RIGHT, _HEIGHT - _TOP - _BOTTOM
+    width, height = full_width - _LEFT - _RIGHT, HEIGHT - _TOP - _BOTTOM
 
     def across(x: float) -> float:
         return _LEFT + width * x / last
@@ -62,9 +68,11 @@ def line_chart(title: str, x_label: str, curves: Mapping[str, Points]) -> str:
         parts.append(f'<text x="{_LEFT - 8}" y="{down(y) + 4:.1f}" text-anchor="end">{y:g}</text>')
     for x in (x for x in _ticks(0, last, 10) if x <= last * 1.001):
         parts.append(f'<text x="{across(x):.1f}" y="{_TOP + height + 17}" text-anchor="middle">{x:g}</text>')
-    parts.append(f'<text x="{_LEFT + width // 2}" y="{_HEIGHT - 6}" text-anchor="middle">{escape(x_label)}</text>')
+    parts.append(f'<text x="{_LEFT + width // 2}" y="{HEIGHT - 6}" text-anchor="middle">{escape(x_label)}</text>')
     # An inner svg cuts off what lies outside it.
-    parts.append(f'<svg y="{_TOP - 4}" width="{_WIDTH}" height="{height + 8}"><g transform="translate(0 {4 - _TOP})">')
+    parts.append(
+        f'<svg y="{_TOP - 4}" width="{full_width}" height="{height + 8}"><g transform="translate(0 {4 - _TOP})">'
+    )
     legend = []
     for number, (name, curve) in enumerate(curves.items()):
         known = list(_CURVES.values())
@@ -76,7 +84,7 @@ def line_chart(title: str, x_label: str, curves: Mapping[str, Points]) -> str:
             radius = 4 if len(places) == 1 else 2.3
             parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="{radius}" fill="{colour}"/>' for x, y in places]
         if name:
-            x = _WIDTH - _RIGHT - 95 * (len(curves) - number)
+            x = full_width - _RIGHT - 95 * (len(curves) - number)
             legend.append(f'<circle cx="{x + 8}" cy="16" r="4" fill="{colour}"/>')
             legend.append(f'<text x="{x + 17}" y="20">{escape(name)}</text>')
     return "\n".join([*parts, "</g></svg>", *legend])

@@ -24,6 +24,7 @@ class Progress:
     averaged: int = 0  # models
     metrics: list[Metric] = field(default_factory=list)
     finished: bool = False
+    distances: list[dict[str, Any]] = field(default_factory=list)  # from the start, after each epoch
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:

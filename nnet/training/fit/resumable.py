@@ -26,7 +26,9 @@ def of_kind(arrays: Arrays, kind: str) -> Arrays:
 
 
 def split_key(key: str) -> tuple[str, str, str]:
-    kind, component, attribute = key.split(":")
+    """The name of a component that no node uses may have colons."""
+    kind, _, rest = key.partition(":")
+    component, attribute = rest.rsplit(":", 1)
     return kind, component, attribute
 
 

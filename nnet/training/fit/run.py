@@ -24,14 +24,15 @@ from nnet.components.dropout import RandomComponent
 from nnet.components.scope import TEST_MODE, Mode
 from nnet.data.epochs import Epochs, Minibatch
 from nnet.errors import NnetError
-from nnet.model.files import Model, check_acoustic, write_model
+from nnet.model.files import Model, check_acoustic, write_model, write_network
 from nnet.model.frames import plan_frames
+from nnet.training.distances import distances, parameters_of
 from nnet.training.fit import finishing, parallel
-from nnet.training.fit.folder import Checkpoint, Command, RunFolder
+from nnet.training.fit.folder import START, Checkpoint, Command, RunFolder
 from nnet.training.fit.freezing import freeze
 from nnet.training.fit.probe import Probe
 from nnet.training.fit.progress import Progress, Scores, averages, describe, rounded
-from nnet.training.fit.resumable import Arrays, ResumableTrainer, check_trainable, of_kind
+from nnet.training.fit.resumable import PARAMETER, Arrays, ResumableTrainer, check_trainable, of_kind
 from nnet.training.fit.schedules import DropoutSchedule, learning_rate
 from nnet.training.minibatch import Layout, NotFiniteError, check_dims
 from nnet.training.objectives import FRAME_TARGETS, Criterion, is_quadratic
@@ -141,6 +142,7 @@ class Run:
         self._snapshot = self._take_snapshot()
         self._proven: _Snapshot | None = None  # the last from which a step went well
         self._careful_until = 0
+        self._has_start = checkpoint is not None and os.path.exists(folder.file(START))
         self._plot_time = self._checkpoint_time = time.monotonic() if checkpoint else -math.inf
         self._start = time.monotonic(), self._progress.step
 
@@ -323,6 +325,9 @@ class Run:
         step, scores = self._progress.step, self._progress.epoch_scores
         text = f"training {describe(self._record('epoch', step, **_measures(scores)))}"
         scores.clear()
+        start = parameters_of(self._task.model.network)
+        moved = distances(start, {key: arrays[":".join((PARAMETER, *key))] for key in start})
+        self._progress.distances.append({"step": step, "distances": {key: rounded(own) for key, own in moved.items()}})
         if self._validator:
             text += f"; validation {describe(self._record('valid', step, **self._validate(arrays)))}"
         _log.info("Epoch %d of %d: %s. %s", step // self._per_epoch, self._options.num_epochs, text, self._time_left())
@@ -351,6 +356,9 @@ class Run:
     def _write_checkpoint(self, snapshot: _Snapshot) -> None:
         arrays = parallel.collect_arrays(snapshot.arrays, self._team)
         if self._team.leads:
+            if not self._has_start:
+                write_network(self._task.model.network, self._folder.file(START))
+                self._has_start = True
             self._folder.write_checkpoint(Checkpoint(self._command, vars(snapshot.progress), arrays))
         self._checkpoint_time = time.monotonic()
         self._write_metrics()

@@ -22,7 +22,7 @@ body { margin: 0 auto; padding: 20px 12px; max-width: 1400px; background: var(--
   font: 15px/1.45 system-ui, sans-serif; }
 h1 { margin: 0; font-size: 22px; }
 h2 { margin: 0 0 8px; font-size: 17px; }
-h1, p, li, dt, dd { overflow-wrap: anywhere; }
+h1, p, li, dt, dd, figcaption { overflow-wrap: anywhere; }
 p, ul { margin: 6px 0; }
 ul { padding-left: 20px; }
 summary { cursor: pointer; margin: 8px 0; }
@@ -36,8 +36,10 @@ dl div { max-width: 145px; }
 dd { margin: 0; font-size: 18px; font-weight: 600; }
 .warning { color: var(--warning); }
 .error { color: var(--error); }
-.chart > svg { width: 100%; min-width: 520px; height: auto; }
-.chart rect { fill: none; }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 370px), 1fr)); gap: 14px; }
+figure { margin: 0; }
+figcaption { font-weight: 600; font-size: 14px; }
+.chart { width: 100%; font-size: 12px; }
 .chart path { stroke: var(--rule); }
 .graph { display: block; margin: 10px auto 0; max-width: 100%; min-width: 320px; }
 .scroll { overflow-x: auto; }
@@ -46,6 +48,7 @@ th, td { padding: 4px 6px; border-bottom: 1px solid var(--rule); text-align: rig
 th { color: var(--muted); font-weight: 500; white-space: normal; }
 th:first-child, td:first-child { text-align: left; white-space: normal; overflow-wrap: anywhere; min-width: 135px; }
 .spark { color: var(--accent); background: var(--page); }
+.spark polyline { fill: none; stroke: currentColor; stroke-width: 1.5; }
 """
 
 
@@ -84,6 +87,14 @@ def _spark(shapes: str) -> Markup:
 
 def bar(share: float) -> Markup:
     return _spark(f'<rect y="5" width="{_SPARK_WIDTH * share:.1f}" height="{_SPARK_HEIGHT - 10}"/>')
+
+
+def curve(x: Array, y: Array) -> Markup:
+    """Both start at 0, and the largest of each reaches the edge."""
+    is_known = np.isfinite(y)
+    across, up = (own[is_known] / (own[is_known].max(initial=0) or 1) for own in (x, y))
+    places = zip(1 + across * (_SPARK_WIDTH - 2), _SPARK_HEIGHT - 2 - up * (_SPARK_HEIGHT - 4), strict=True)
+    return _spark(f'<polyline points="{" ".join(f"{left:.1f},{top:.1f}" for left, top in places)}"/>')
 
 
 def histogram(shares: Array) -> Markup:

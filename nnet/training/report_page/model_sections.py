@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from nnet.model.inspection.layers import Layer
 from nnet.model.network import Network
 from nnet.tensor.operations import Array
 from nnet.training.distances import distances, norm, parameters_of
-from nnet.training.report_page.markup import Markup, bar, element, folded, histogram, note, section, table
+from nnet.training.report_page.markup import Markup, bar, curve, element, folded, histogram, note, section, table
 
 _log = logging.getLogger(__name__)
 
@@ -32,13 +33,16 @@ def findings_section(model: Model) -> Markup:
     return section("Checks", element("ul", *errors) if errors else healthy, units if others else "")
 
 
-def change_section(start: Network, now: Network, layers: Sequence[Layer]) -> Markup:
+def change_section(
+    start: Network, now: Network, layers: Sequence[Layer], history: Sequence[Mapping[str, Any]]
+) -> Markup:
+    """`history` is that of `Progress.distances`."""
     before, after = parameters_of(start), parameters_of(now)
-    moved = distances(before, after)
+    moved, steps = distances(before, after), np.array([0, *(own["step"] for own in history)])
     norms = [distances(dict.fromkeys(arrays, np.zeros(())), arrays) for arrays in (before, after)]
     trained = [layer for layer in layers if layer.num_parameters]
 
-    def of_layer(layer: Layer, by_component: Mapping[str, float]) -> float:
+    def of_layer(layer: Layer, by_component: Mapping[str, float | None]) -> float:
         return norm(np.array([by_component[name] for name in layer.owned if name in by_component], np.float64))
 
     sizes = np.array([[of_layer(layer, own) for own in (*norms, moved)] for layer in trained]).reshape(-1, 3)
@@ -47,11 +51,13 @@ def change_section(start: Network, now: Network, layers: Sequence[Layer]) -> Mar
     lengths = np.nan_to_num(shares) / np.nan_to_num(shares).max(initial=1)
     rows = []
     for layer, own, share, length in zip(trained, sizes, shares, lengths, strict=True):
-        rows.append([layer.name, f"{share * 100:.3g}%", bar(length), *(f"{size:.4g}" for size in own)])
+        path = np.array([0, *(of_layer(layer, epoch["distances"]) for epoch in history)])
+        pictures = bar(length), curve(steps, path) if history else ""
+        rows.append([layer.name, f"{share * 100:.3g}%", *pictures, *(f"{size:.4g}" for size in own)])
     return section(
         "Parameter change",
         note("The distance of each layer's parameters from their start, as a share of the larger of their two norms."),
-        table(["Layer", "Change", "", "Norm at start", "Norm now", "Distance"], rows),
+        table(["Layer", "Change", "", "Distance by epoch", "Norm at start", "Norm now", "Distance"], rows),
     )
 
 

@@ -5,7 +5,7 @@ import time
 
 from nnet.model.inspection import drawing
 from nnet.model.inspection.layers import layers_of
-from nnet.training.fit.plot import Metric, plot_metrics
+from nnet.training.fit.plot import HEIGHT, Metric, line_chart, metric_curves
 from nnet.training.report_page import markup
 from nnet.training.report_page.markup import Markup, element, folded, note, section, table
 from nnet.training.report_page.model_sections import (
@@ -16,6 +16,7 @@ from nnet.training.report_page.model_sections import (
 )
 from nnet.training.report_page.records import Records
 
+_CHART_WIDTH = 400  # narrow enough to be read on a phone
 _HEAD = Markup(
     '<meta charset="utf-8">\n<meta name="viewport" content="width=device-width, initial-scale=1">\n'
     "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
@@ -31,7 +32,7 @@ def report_page(records: Records) -> str:
         layers = layers_of(model.network)
         change = section("Parameter change", note(_NO_START + "the change of each layer."))
         if start:
-            change = change_section(start, model.network, layers)
+            change = change_section(start, model.network, layers, records.progress.distances)
         sections += [findings_section(model), change, activations_section(model.network)]
         graph = graph_section(model.network, layers)
     else:
@@ -71,7 +72,19 @@ def _header(records: Records) -> Markup:
 
 
 def _curves(metrics: list[Metric]) -> Markup:
-    return section("Objectives", element("div", Markup(plot_metrics(metrics)), kind="chart scroll"))
+    figures = [
+        element(
+            "figure",
+            element("figcaption", title[0].upper() + title[1:]),
+            Markup(
+                f'<svg class="chart" role="img" aria-label="{drawing.as_text(title)}" '
+                f'viewBox="0 0 {_CHART_WIDTH} {HEIGHT}">{line_chart("", "epoch", curves, _CHART_WIDTH)}</svg>'
+            ),
+        )
+        for title, curves in metric_curves(metrics).items()
+        if any(curves.values())
+    ]
+    return section("Objectives", element("div", *figures, kind="charts") if figures else note("None is recorded yet."))
 
 
 def _skips(metrics: list[Metric]) -> str:

@@ -13,7 +13,7 @@ from nnet.model.files import Model, read_model
 from nnet.model.network import Network
 from nnet.training.distances import parameters_of
 from nnet.training.fit.finishing import network_with
-from nnet.training.fit.folder import Checkpoint, Command, read_checkpoint
+from nnet.training.fit.folder import START, Checkpoint, Command, read_checkpoint
 from nnet.training.fit.plot import Metric
 from nnet.training.fit.progress import Progress
 
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 class Records(NamedTuple):
-    """`model` is the final one, or else that of the checkpoint. The folder does not hold the `start`."""
+    """`model` is the final one, or else that of the checkpoint. A run of an earlier release has no `start`."""
 
     folder: str
     command: Command
@@ -49,7 +49,7 @@ def read_records(folder: str, start_rxfilename: str = "") -> Records:
         raise NnetError(f"{folder} has no checkpoint.npz, which nnet-fit writes after its first step")
     path = path_in(folder, "checkpoint.npz")
     checkpoint = read_checkpoint(path)
-    start = _start(checkpoint, start_rxfilename) if start_rxfilename else None
+    start = _start(checkpoint, start_rxfilename, existing(START))
     try:
         progress = Progress.from_json(checkpoint.progress)
         finals = existing("final.mdl", "final.raw") if progress.finished else []
@@ -59,7 +59,7 @@ def read_records(folder: str, start_rxfilename: str = "") -> Records:
     if start and model and _shapes(start) != _shapes(model.network):
         raise NnetError(f"the model in {(finals or [path])[0]} has other parameters than the run started with")
     if not start:
-        _log.warning("Some of the page is missing. Give the run's MODEL as --model.")
+        _log.warning("%s has no %s, so some of the page is missing. Give the run's MODEL as --model.", folder, START)
     metrics = _read_metrics(*files) if (files := existing("metrics.jsonl")) else progress.metrics
     updated = max(map(os.path.getmtime, [path, *files]))
     # A run that gives up writes its last good model after its last checkpoint.
@@ -70,7 +70,9 @@ def read_records(folder: str, start_rxfilename: str = "") -> Records:
     return Records(folder, checkpoint.command, progress, metrics, updated, has_given_up, start, model, model_file)
 
 
-def _start(checkpoint: Checkpoint, rxfilename: str) -> Network:
+def _start(checkpoint: Checkpoint, rxfilename: str, recorded: list[str]) -> Network | None:
+    if not rxfilename:
+        return read_model(*recorded).network if recorded else None
     model, digest = read_with_digest(rxfilename, read_model)
     if digest != checkpoint.command.inputs.get("MODEL"):
         raise NnetError(f"--model: {rxfilename} is not the model that this run started from")
