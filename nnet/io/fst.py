@@ -27,6 +27,7 @@ _ENTRY = np.dtype([("label", "<i4"), ("cost", "<f4"), ("target", "<i4")])
 _VECTOR_STATE = struct.Struct("<fq")  # final cost, arcs
 _VECTOR_ARC = np.dtype([("label", "<i4"), ("output", "<i4"), ("cost", "<f4"), ("target", "<i4")])
 _MOST_TEXT_STATES = 1 << 24
+_TEXT_LINE = re.compile(rb"\s*(-?\d+((\s+-?\d+){3})?(\s+\S+)?\s*)?")
 
 
 class Fst(NamedTuple):
@@ -91,7 +92,8 @@ def read_fst_file(rxfilename: str) -> Fst:
         kind, arc_type = _read_string(reader), _read_string(reader)
         if (kind, arc_type) != (b"vector", b"standard"):
             found = f"{text.describe(kind)} with {text.describe(arc_type)} arcs"
-            raise NnetError(f"expected an FST of type 'vector' with 'standard' arcs, found {found}")
+            advice = " (`fstconvert --fst_type=vector` converts it)" * (arc_type == b"standard")
+            raise NnetError(f"expected an FST of type 'vector' with 'standard' arcs, found {found}{advice}")
         _, start, states = _read_header(reader)
         finals, blocks = [], []
         for _ in range(states):
@@ -149,9 +151,14 @@ def parse_fsts(body: bytes, count: int) -> list[Fst]:
 
 def parse_fst(body: bytes) -> Fst:
     """Lines of `source target label output [cost]` and `state [cost]`. The first is about the start state."""
+    for number, line in enumerate(body.splitlines(), 1):
+        # The output label is checked too, or the cost that `fstprint --acceptor` puts there would be lost.
+        if not _TEXT_LINE.fullmatch(line):
+            raise NnetError(
+                f"line {number} of the FST: expected an arc or a final state ('source target label label [cost]' or "
+                f"'state [cost]'), found {text.describe(line)}"
+            )
     lines = list(filter(None, map(bytes.split, body.splitlines())))
-    if wrong := next((line for line in lines if len(line) not in (1, 2, 4, 5)), None):
-        raise NnetError(f"expected an arc or a final state of an FST, found {text.describe(b' '.join(wrong))}")
     arcs, finals = ([[*line, b"0"] for line in lines if len(line) in sizes] for sizes in ((4, 5), (1, 2)))
     sources, targets, labels = (text.parse_integers([arc[column] for arc in arcs]) for column in range(3))
     final_states = text.parse_integers([final[0] for final in finals])

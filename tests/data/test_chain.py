@@ -126,6 +126,21 @@ def test_a_denominator_graph_as_text(tmp_path):
     assert read_fst_file(str(tmp_path / "den.txt")) == fst
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"0\t1\t3\t0.69\n1\t1\t2\t1.2\n", "line 1 of the FST: expected an arc or a final state"),
+        (b"0 1 3 3\r\n\r\n1 x 2 2 0.5\r\n", "line 3 of the FST: .* found '1 x 2 2 0.5'"),
+        ((FIXTURES / "den.fst").read_bytes().replace(b"\6\0\0\0vector", b"\5\0\0\0const"), "fstconvert"),
+    ],
+    ids=["acceptor", "word", "const"],
+)
+def test_a_denominator_graph_in_another_form_is_refused(tmp_path, content, message):
+    (tmp_path / "den").write_bytes(content)
+    with pytest.raises(NnetError, match=message):
+        read_fst_file(str(tmp_path / "den"))
+
+
 @pytest.mark.skipif(not PUBLIC_EXAMPLES.exists(), reason="the public cases are absent")
 def test_examples_from_a_real_system():
     supervisions = [example.io[1].features for example in examples_in(PUBLIC_EXAMPLES)]
