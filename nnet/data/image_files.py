@@ -63,6 +63,8 @@ class Decoder:
         self._pillow, self._size, self._color, self._bgr = PIL.Image, size, color, bgr
 
     def pixels(self, path: str) -> Pixels:
+        from PIL import UnidentifiedImageError
+
         try:
             with open(path, "rb") as stream:
                 content = stream.read()
@@ -70,7 +72,7 @@ class Decoder:
             raise NnetError(f"cannot read {path!r}: {error.strerror}") from None
         try:
             pixels = self._decode(content)
-        except self._pillow.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise NnetError(f"cannot decode {path!r}: it is not an image of a known format") from None
         except Exception as error:  # Each of Pillow's formats reports damage with exceptions of its own choice.
             raise NnetError(f"cannot decode {path!r}: {str(error) or type(error).__name__}") from None
@@ -87,10 +89,12 @@ class Decoder:
         pillow = self._pillow
         pillow.open(io.BytesIO(content)).verify()  # Loading alone skips a PNG's checksums.
         image: Image = pillow.open(io.BytesIO(content))
-        if image.mode in ("I", "F"):
-            raise ValueError("its samples have 32 bits, and so no known range")
-        if image.mode.startswith("I;16"):
+        if image.format == "EPS":
+            raise ValueError("it is PostScript, which Pillow would run as a program")
+        if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):  # Pillow widens a 16-bit PGM.
             image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif image.mode in ("I", "F"):
+            raise ValueError("its samples have 32 bits, and so no known range")
         elif image.mode not in ("L", "RGB"):
             image = image.convert("RGBA").convert("RGB")  # Pillow warns if a transparent palette skips the first.
         return np.asarray(image.resize(self._size, pillow.Resampling.NEAREST) if self._size else image)
