@@ -44,8 +44,8 @@ def command(
 ) -> None:
     """Decode each line of a text with a sequence-to-sequence network. Lines are a key and its symbols, in and out."""
     from nnet.backends.selection import select_backend
-    from nnet.data.parallel_text import END, read_sources
-    from nnet.data.symbols import SymbolTable
+    from nnet.data.parallel_text import read_sources
+    from nnet.data.symbols import SENTENCE_END, SymbolTable
     from nnet.inference.attention_picture import Alignment, picture
     from nnet.inference.beam_search import BeamSearch, SearchOptions
     from nnet.io.codecs import MATRIX
@@ -79,7 +79,7 @@ def command(
                 table.write(key, weights)
             if picture_file and weights is not None and positions is not None:
                 attended = [source_table.symbols[given[t]] for t in positions]
-                alignments.append(Alignment(key, [*symbols, END], attended, weights))
+                alignments.append(Alignment(key, [*symbols, SENTENCE_END], attended, weights))
         if picture_file:
             picture_file.write(picture(alignments))
     if cut := [source for at, source in enumerate(sources) if len(found[at].numbers) == options.longest(source)]:

@@ -9,9 +9,6 @@ from numpy.typing import NDArray
 
 from nnet.data.examples import Example, ExampleIo, SparseMatrix
 from nnet.data.symbols import SymbolTable
-from nnet.errors import NnetError
-
-SENTENCE_START, SENTENCE_END = "<s>", "</s>"
 
 Sentence = tuple[str, list[str]]  # its place in a file, and its words
 
@@ -29,7 +26,7 @@ class NgramMaker:
 
     def __init__(self, table: SymbolTable, order: int, unknown_word: str = "") -> None:
         self._table, self._order = table, order
-        self._start, self._end = table.number(SENTENCE_START), table.number(SENTENCE_END)
+        self._start, self._end = table.marks()
         self._unknown = table.number(unknown_word) if unknown_word else None
 
     def make(self, sentences: Sequence[Sentence]) -> Ngrams:
@@ -42,8 +39,7 @@ class NgramMaker:
 
     def _encode(self, place: str, words: list[str]) -> list[int]:
         numbers = self._table.encode(words, place, self._unknown)
-        if self._start in numbers or self._end in numbers:
-            raise NnetError(f"{place}: {SENTENCE_START} and {SENTENCE_END} are added to each line, and cannot be in it")
+        self._table.check_unmarked(numbers, place)
         return numbers
 
 

@@ -14,7 +14,6 @@ from nnet.errors import NnetError
 from nnet.io.files import input_name
 
 SOURCE, PREVIOUS, OUTPUT = "source", "input", "output"  # the nodes of a sequence-to-sequence network
-BEGIN, END = "<s>", "</s>"
 
 
 class Sentence(NamedTuple):
@@ -42,7 +41,7 @@ def parallel_examples(
     source_text: str, target_text: str, source_symbols: SymbolTable, target_symbols: SymbolTable, multiple: int = 1
 ) -> Iterator[tuple[str, Example]]:
     """Each target is padded to a multiple of `multiple` frames, with frames of weight 0."""
-    begin, end = target_symbols.number(BEGIN), target_symbols.number(END)
+    begin, end = target_symbols.marks()
     pairs = list(zip_longest(read_sources(source_text, source_symbols), _read_keyed(target_text, target_symbols)))
     for source, target in pairs:
         if not (source and target):
@@ -50,8 +49,7 @@ def parallel_examples(
             raise NnetError(f"{place}: {input_name(target_text if source else source_text)} ends before '{key}'")
         if source.key != target.key:
             raise NnetError(f"{target.place}: the key is '{target.key}', but it is '{source.key}' at {source.place}")
-        if begin in target.numbers or end in target.numbers:
-            raise NnetError(f"{target.place}: {BEGIN} and {END} are added to every target, and may not occur in one")
+        target_symbols.check_unmarked(target.numbers, target.place)
     indexes, columns = cache(lambda count: time_indexes(0, count)), target_symbols.size
 
     def column(name: str, numbers: list[int]) -> ExampleIo:

@@ -10,8 +10,10 @@ from itertools import chain
 from typing import cast
 
 from nnet.errors import NnetError
-from nnet.io.files import input_name, open_input, open_output, read_lines
+from nnet.io.files import input_name, open_input, open_output
 from nnet.io.text import encode_word
+
+SENTENCE_START, SENTENCE_END = "<s>", "</s>"
 
 # Networks read symbols as single-precision numbers, which are exact below this.
 _MOST_SYMBOLS = 2**24
@@ -76,11 +78,18 @@ class SymbolTable:
         except NnetError as error:
             raise NnetError(f"{place}: {error}") from None
 
+    def marks(self) -> tuple[int, int]:
+        """The numbers of a sentence's start and end."""
+        return self.number(SENTENCE_START), self.number(SENTENCE_END)
+
+    def check_unmarked(self, numbers: Sequence[int], place: str) -> None:
+        if any(mark in numbers for mark in self.marks()):
+            raise NnetError(f"{place}: {SENTENCE_START} and {SENTENCE_END} are added to each line, and cannot be in it")
+
 
 def read_sentences(rxfilename: str) -> list[tuple[str, list[str]]]:
     """For each line that is not blank, its place ("text: line 3") and its symbols."""
-    name, lines = input_name(rxfilename), map(split_symbols, read_lines(rxfilename))
-    return [(f"{name}: line {number}", symbols) for number, symbols in enumerate(lines, 1) if symbols]
+    return list(chain.from_iterable(arriving_sentences(rxfilename)))
 
 
 def arriving_sentences(rxfilename: str) -> Iterator[list[tuple[str, list[str]]]]:
@@ -89,9 +98,9 @@ def arriving_sentences(rxfilename: str) -> Iterator[list[tuple[str, list[str]]]]
     with open_input(rxfilename) as stream:
         pieces = iter(partial(cast(BufferedIOBase, stream).read1, _PIECE_BYTES), b"")
         for piece in chain(pieces, [b"\n"]):
-            *lines, unfinished = (unfinished + piece).split(b"\n")
+            finished, ending, unfinished = (unfinished + piece).rpartition(b"\n")
             batch = []
-            for line in lines:
+            for line in (finished + ending).splitlines():
                 number += 1
                 try:
                     symbols = split_symbols(line.decode("utf-8-sig"))

@@ -7,15 +7,16 @@ import numpy as np
 
 from nnet.backends.base import Backend
 from nnet.components.config_line import suggestion
-from nnet.data.parallel_text import BEGIN, END, OUTPUT, Sentence
-from nnet.data.symbols import SymbolTable
+from nnet.data.parallel_text import OUTPUT, Sentence
+from nnet.data.symbols import SENTENCE_START, SymbolTable
 from nnet.errors import NnetError
 from nnet.inference.decoder import Decoder
 from nnet.inference.stepping import SplitNetwork
 from nnet.model.network import Network
 from nnet.tensor.operations import Array
 
-_NEVER_GENERATED = (BEGIN, "<eps>")
+_NEVER_GENERATED = (SENTENCE_START, "<eps>")
+_MOST_LOG_TOTAL = 0.01
 
 
 class SearchOptions(NamedTuple):
@@ -43,7 +44,7 @@ class Hypothesis(NamedTuple):
 class BeamSearch:
     def __init__(self, network: Network, symbols: SymbolTable, options: SearchOptions, with_attention: bool) -> None:
         self._split, self._options = SplitNetwork(network), options
-        self._begin, self._end = symbols.number(BEGIN), symbols.number(END)
+        self._begin, self._end = symbols.marks()
         if (dim := network.dim(OUTPUT)) != symbols.size:
             raise NnetError(f"'{OUTPUT}' has dimension {dim}, but {symbols.name} numbers {symbols.size} symbols")
         self._penalties = np.full(dim, -np.inf)
@@ -76,6 +77,10 @@ class BeamSearch:
             output, weights = decoder.step(parents, symbols)
             if np.isnan(output).any():
                 raise NnetError(f"{sources[0].place}: the network's output is not a number in this line's batch")
+            if not trellis and abs(total := np.logaddexp.reduce(output[0])) > _MOST_LOG_TOTAL:
+                raise NnetError(
+                    f"'{OUTPUT}' does not give log-probabilities: the log of their exponentials' sum is {total:g}"
+                )
             gains = output.reshape(batch, beam, -1) + self._penalties
             ending = gains[:, :, end] - (np.inf if len(trellis) < self._options.min_length else 0)
             gains[(symbols == end) | (len(trellis) >= np.maximum(limits, self._options.min_length))] = -np.inf

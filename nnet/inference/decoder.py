@@ -15,7 +15,7 @@ from nnet.compiler.tracing import Request, Trace
 from nnet.components.additive_attention import WEIGHTS
 from nnet.components.scope import TEST_MODE
 from nnet.data.parallel_text import OUTPUT, PREVIOUS, SOURCE, Sentence
-from nnet.errors import located
+from nnet.errors import NnetError, located
 from nnet.inference.stepping import FIRST_FRAME, SplitNetwork
 from nnet.model.frame_keys import Keys, pack, times
 from nnet.tensor.graph import Graph
@@ -63,10 +63,13 @@ class Decoder:
             group = list(run)
             with located(group[0].place):
                 encoder = self._encoder(length)
-            if encoder.source:
-                numbers = np.array([source.numbers for source in group])
-                backend.write(encoder.source, np.resize(numbers, (self._batch, length)).T)
-            backend.run(encoder.program)
+            try:
+                self._encode(encoder, group)
+            except NnetError:
+                for source in group:
+                    with located(source.place):
+                        self._encode(encoder, [source])
+                raise
             for name, variable in encoder.outputs.items():
                 encoded[name].append(backend.read(variable)[:, : len(group)].copy())
             if self._watched:
@@ -103,6 +106,12 @@ class Decoder:
             for history, (now, _) in zip(histories, step.feedback, strict=True)
         ]
         return backend.read(step.output)[0], backend.read(step.weights)[0, :, :, 0].T.copy() if step.weights else None
+
+    def _encode(self, encoder: _Encoder, sources: Sequence[Sentence]) -> None:
+        if encoder.source:
+            numbers = np.array([source.numbers for source in sources])
+            self._backend.write(encoder.source, np.resize(numbers, (self._batch, numbers.shape[1])).T)
+        self._backend.run(encoder.program)
 
     def _compile_encoder(self, length: int) -> _Encoder:
         graph, source = Graph(self._backend.dtype), pack(np.arange(length))

@@ -9,7 +9,7 @@ import pytest
 
 from nnet.data.examples import EXAMPLE, Example, ExampleIo
 from nnet.io.tables import read_table
-from nnet.model.files import write_network
+from nnet.model.files import read_model, write_network
 from tests.cli.outcomes import the_error
 from tests.random_data import network_of, parameters_of, read_matrices, relative_error, succeed, write_examples
 from tests.sequence_networks import DECODERS, LETTERS, PHONES, sequence_config
@@ -153,6 +153,20 @@ def test_bad_input_to_generate(capfd, options, name, text, message):
     Path("out").write_text("earlier")
     assert message in the_error(capfd, *GENERATE, *options, *FILES)
     assert Path("out").read_text() == "earlier"
+
+
+def test_a_symbol_that_the_network_lacks_is_found_among_others_of_its_length(capfd):
+    Path("letters").write_text("a 1\nb 2\nc 4\n")
+    Path("source").write_text("one a b\ntwo a c\nthree b b\n")
+    assert "source: line 2: component" in the_error(capfd, *GENERATE, *FILES)
+
+
+def test_outputs_that_are_not_log_probabilities_are_refused(capfd):
+    network = read_model("model").network
+    output = network.nodes["output"]
+    network.nodes["output"] = output._replace(input=output.input._replace(value=2.0))
+    write_network(network, "model")
+    assert "does not give log-probabilities" in the_error(capfd, *GENERATE, *FILES)
 
 
 @pytest.mark.parametrize(

@@ -41,4 +41,11 @@ def test_sentences_are_the_same_when_read_in_pieces(tmp_path):
     (tmp_path / "text").write_bytes(("\ufeff" + "é é  word\r\n\n" * 9000 + "last").encode())
     batches = list(arriving_sentences(str(tmp_path / "text")))
     assert len(batches) > 2
-    assert [sentence for batch in batches for sentence in batch] == read_sentences(str(tmp_path / "text"))
+    expected = [(f"{tmp_path}/text: line {line}", ["é", "é", "word"]) for line in range(1, 18000, 2)]
+    assert read_sentences(str(tmp_path / "text")) == [*expected, (f"{tmp_path}/text: line 18001", ["last"])]
+
+
+def test_every_kind_of_line_ending_ends_a_sentence(tmp_path):
+    (tmp_path / "text").write_bytes(b"a b\rc\r\n\rd\ne\r")
+    found = [(place[-1], words) for batch in arriving_sentences(str(tmp_path / "text")) for place, words in batch]
+    assert found == [("1", ["a", "b"]), ("2", ["c"]), ("4", ["d"]), ("5", ["e"])]

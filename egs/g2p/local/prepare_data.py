@@ -9,8 +9,7 @@ import re
 import sys
 from pathlib import Path
 
-from nnet.data.parallel_text import BEGIN, END
-from nnet.data.symbols import SymbolTable, read_sentences
+from nnet.data.symbols import SENTENCE_END, SENTENCE_START, SymbolTable, read_sentences
 from nnet.errors import NnetError
 
 NETWORK = Path(__file__).resolve().parent.parent / "conf" / "network.config"
@@ -40,7 +39,9 @@ def write_lines(path, lines):
 def prepare(dictionary, folder):
     entries = read_dictionary(dictionary)
     letters = SymbolTable.from_text(entries, ["<eps>"])
-    phones = SymbolTable.from_text((one for own in entries.values() for one in own), ["<eps>", BEGIN, END])
+    phones = SymbolTable.from_text(
+        (one for own in entries.values() for one in own), ["<eps>", SENTENCE_START, SENTENCE_END]
+    )
     folder.mkdir(parents=True, exist_ok=True)
     letters.write(str(folder / "letters.txt"))
     phones.write(str(folder / "phones.txt"))

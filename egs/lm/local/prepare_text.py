@@ -9,8 +9,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from nnet.data.ngrams import SENTENCE_END, SENTENCE_START
-from nnet.data.symbols import SymbolTable
+from nnet.data.symbols import SENTENCE_END, SENTENCE_START, SymbolTable
 from nnet.errors import NnetError
 from nnet.io.files import input_name, read_lines
 
