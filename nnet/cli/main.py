@@ -146,6 +146,8 @@ def _exit(status: int) -> NoReturn:
     if status < 0:
         signal.signal(-status, signal.SIG_DFL)
         signal.raise_signal(-status)
+    if status >= 0 and "mpi4py.MPI" in sys.modules:
+        sys.exit(status)  # MPICH signs off in an exit handler. Without that, its launcher kills the other ranks.
     os._exit(status if status >= 0 else 128 - status)
 
 

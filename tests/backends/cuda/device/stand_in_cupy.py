@@ -97,6 +97,7 @@ def stand_in(device, log):
 
     class Device:
         compute_capability = "90"
+        pci_bus_id = "0000:3B:00.0"
 
         def __init__(self, device=None):
             assert device == state.card
@@ -124,3 +125,31 @@ def stand_in(device, log):
         driver=driver,
     )
     return SimpleNamespace(cuda=cuda, ndarray=Array)
+
+
+def stand_in_nccl(device, log):
+    """The names of `cupy.cuda.nccl`. The ranks are threads."""
+
+    class NcclError(RuntimeError):
+        pass
+
+    class NcclCommunicator:
+        def __init__(self, ndev, commId, rank):
+            if not 0 <= rank < ndev:
+                raise NcclError("NCCL_ERROR_INVALID_ARGUMENT")
+            self._add_up = device.join(commId, rank, ndev)
+
+        def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
+            assert (sendbuf, op) == (recvbuf, constants["NCCL_SUM"])
+            log.append(("sum", stream))
+            element = {constants["NCCL_FLOAT32"]: ctypes.c_float, constants["NCCL_FLOAT64"]: ctypes.c_double}[datatype]
+            self._add_up(np.ctypeslib.as_array((element * count).from_address(sendbuf)))
+
+    constants = {"NCCL_SUM": 0, "NCCL_FLOAT32": 7, "NCCL_FLOAT64": 8}
+    return SimpleNamespace(
+        available=True,
+        get_unique_id=lambda: device.new_ticket(),
+        NcclError=NcclError,
+        NcclCommunicator=NcclCommunicator,
+        **constants,
+    )

@@ -82,6 +82,13 @@ def test_no_usable_card(cards, kind, reason):
     assert caught.type is kind
 
 
+@pytest.mark.parametrize(("local_rank", "chosen"), [(0, 0), (1, 1), (2, 2), (4, 1)])
+def test_ranks_take_the_cards_in_turn(local_rank, chosen):
+    library = StandInDriver(Card(1, EXCLUSIVE), Card(2), Card(9))
+    assert Driver(library).claim_card(local_rank) == chosen
+    assert library.held == [chosen]
+
+
 def test_without_a_card_cupy_is_never_imported(checkout_environment):
     script = "import sys; from nnet.backends.selection import *; select_backend(); print('cupy' in sys.modules)"
     environment = {**checkout_environment(), "CUDA_VISIBLE_DEVICES": ""}

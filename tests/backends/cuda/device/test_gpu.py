@@ -13,15 +13,17 @@ from nnet.backends.cuda import backend as cuda_backend
 from nnet.backends.cuda.device import driver
 from nnet.backends.cuda.device.errors import GpuError, GpuMemoryError
 from nnet.backends.selection import NoGpuError, select_backend
+from nnet.tensor.program import Buffer
 from tests.backends.cuda.device.test_driver import Card, StandInDriver
 from tests.backends.cuda.emulated_cublas import Entry
 from tests.backends.cuda.emulation import EmulatedDevice, toolchain
 from tests.backends.evaluation import assert_close
 from tests.backends.test_agreement import run_random_graph
+from tests.backends.threads import on_threads
 
 cupy = pytest.importorskip("cupy")
 from nnet.backends.cuda.device import gpu, nvrtc  # noqa: E402
-from tests.backends.cuda.device.stand_in_cupy import host_view, stand_in  # noqa: E402
+from tests.backends.cuda.device.stand_in_cupy import host_view, stand_in, stand_in_nccl  # noqa: E402
 
 CALLERS_STREAM, OUR_STREAM = 1, 2
 
@@ -142,6 +144,38 @@ def test_a_missing_library_is_named(machine, monkeypatch):
     monkeypatch.setattr(gpu, "_load_cublas", load)
     with pytest.raises(NoGpuError, match="cannot load CUDA's libraries: no libcublas"):
         select_backend("yes")
+
+
+def test_nccl_sums_in_place_on_our_stream(machine, monkeypatch, dtype):
+    monkeypatch.setattr(gpu, "_load_nccl", cache(lambda: stand_in_nccl(machine.device, machine.log)))
+    backends = [cuda_backend.CudaBackend(device, dtype) for device in (gpu.gpu(1), EmulatedDevice())]
+
+    def work(team):
+        backend, variable = backends[team.rank], Buffer.holding("values", np.arange(6.0).reshape(2, 3) + team.rank)
+        backend.connect(team)(variable)
+        return backend.read(variable).ravel().tolist()
+
+    assert on_threads(2, work) == [[1, 3, 5, 7, 9, 11]] * 2
+    assert ("sum", OUR_STREAM) in machine.log
+    with pytest.raises(GpuError, match="NCCL failed: NCCL_ERROR_INVALID"):
+        gpu.gpu(1).join(b"", 2, 2)
+
+
+def test_a_card_without_nccl_has_no_place(machine, monkeypatch):
+    monkeypatch.setattr(gpu, "_load_nccl", lambda: SimpleNamespace(available=False))
+    assert gpu.gpu(1).place() == ""
+
+
+@pytest.mark.gpu
+def test_the_stand_in_has_the_names_and_parameters_of_nccl():
+    """This needs NCCL's library, but no card."""
+    if not (real := gpu._load_nccl()).available:
+        pytest.skip("NCCL is not installed")
+    ours = stand_in_nccl(None, [])
+    for pair in matching_functions(ours, real):
+        names, real_names = ([name for name in parameter_names(each) if name != "self"] for each in pair)
+        assert names == real_names[: len(names)], pair
+    assert all(getattr(real, name) == value for name, value in vars(ours).items() if name.startswith("NCCL_"))
 
 
 def test_cards_older_and_newer_than_the_compiler():
