@@ -250,6 +250,8 @@ class _Pool:
             last = int(ends.searchsorted(start + len(slots))) + 1
             totals[first:last] = backend.read(output)[0, 0, : last - first]
             start += len(slots)
+            if start < len(owners) and owners[start] < 0:  # a dropped first row would lose the carried sums
+                start = int(ends[last - 1])
         return totals
 
     def _compile_anew(self, size: int, dtype: np.dtype[np.generic]) -> Compiled:

@@ -114,6 +114,14 @@ def test_different_lengths_share_a_few_programs(monkeypatch, name, read_ahead):
     assert 1 <= len(graphs) <= 3
 
 
+@pytest.mark.parametrize("name", CUT)
+def test_a_tile_may_end_at_any_frame_of_a_chunk(name):
+    network, lengths, small_tiles = CUT[name](), range(30, 180), ReferenceBackend()
+    small_tiles.batch_frames = 1
+    expected = embeddings(network, ReferenceBackend(), lengths, read_ahead=False)
+    np.testing.assert_allclose(embeddings(network, small_tiles, lengths), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", BACKENDS[1:])
 def test_backends_agree(name):
     lengths = [40, 300, 25]
