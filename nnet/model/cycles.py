@@ -31,11 +31,6 @@ class Margin(NamedTuple):
 class UnboundedRecurrenceError(NnetError):
     """A cycle reads frames beyond the margin."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        super().__init__(
-            f"the recurrence through {listed(names)} never ends: its frames exist however far they are from the input"
-        )
-
 
 def listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_NAMES} more nodes" if len(names) > _MOST_NAMES else ""
@@ -156,7 +151,10 @@ def reached_frames(members: Mapping[str, NodeReader], wanted: Frames, candidates
         for number in pending.pop():
             if not reached[number]:
                 if number == beyond:
-                    raise UnboundedRecurrenceError(list(members))
+                    raise UnboundedRecurrenceError(
+                        f"the recurrence through {listed(list(members))} never ends:"
+                        " its frames exist however far they are from the input"
+                    )
                 reached[number] = True
                 pending.append(edges[number])
     mask = np.frombuffer(reached, bool)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from nnet.components.normalization import BatchNormComponent
-from nnet.errors import NnetError
+from nnet.errors import NnetError, located
 from nnet.model.config import build_network
 from nnet.model.context import depends_on_chunking, full_context, ignores_extra_right_context, simple_context
 from nnet.model.files import read_model, write_network
@@ -309,7 +309,7 @@ def test_a_recurrence_has_a_context_and_a_plan(feedback):
 )
 def test_a_recurrence_without_a_beginning_is_refused(feedback, message):
     network = network_of("b", *identity("a", feedback), *identity("b", "a"))
-    with pytest.raises(NnetError, match=f"the recurrence through 'a', 'b' {message}"):
+    with pytest.raises(NnetError, match=f"^egs: the recurrence through 'a', 'b' {message}"), located("egs"):
         plan_frames(network, {"input": pack(range(9))}, {"output": pack([4])})
     if "IfDefined" not in feedback:
         with pytest.raises(NnetError, match=f"the recurrence through 'a', 'b' {message}"):
