@@ -46,6 +46,8 @@ def build_network(lines: Iterable[str], seed: int = 0, existing: Network | None 
     component_places: dict[str, str] = {}
     for place, line in config_lines(lines):
         with located(place):
+            if line.keyword == "input" or line.keyword.endswith("-layer"):
+                raise NnetError(f"{quoted(line.keyword)} starts a line of an xconfig, which nnet-xconfig must expand")
             if line.keyword not in _KEYWORDS:
                 hint = suggestion(line.keyword, _KEYWORDS)
                 raise NnetError(f"a line starts with one of {', '.join(_KEYWORDS)}, not {quoted(line.keyword)}{hint}")

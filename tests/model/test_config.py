@@ -103,6 +103,8 @@ def test_descriptors_are_normalized_as_kaldi_does(kaldi):
     [
         ([INPUT], "at least one"),
         ([INPUT, "", "outputnode name=output input=input"], "line 3: .*did you mean 'output-node'"),
+        (["input name=input dim=4"], "line 1: 'input' starts a line of an xconfig"),
+        ([INPUT, "relu-layer name=a dim=4"], "line 2: 'relu-layer' starts a line of an xconfig"),
         ([INPUT, INPUT, OUTPUT], "line 2: 'input' is already defined on line 1"),
         ([INPUT, OUTPUT, TANH, TANH], "already defined"),
         ([INPUT, OUTPUT + " objective=cubic"], "linear or quadratic"),
