@@ -134,15 +134,17 @@ class RestrictedAttentionComponent(Component):
     def read(cls, reader: Reader) -> Self:
         component = super().read(reader)
         # Extended precision gives every bit of the sums back when they are written.
-        for name in component._statistics(AVERAGE):
+        for name in component.statistic_names(AVERAGE):
             setattr(component, name, getattr(component, name).astype(np.longdouble) / (component.count or 1))
         return component
 
-    def _statistics(self, kind: Kind) -> list[str]:
-        return ["entropy_stats", "posterior_stats"] if kind is AVERAGE else super()._statistics(kind)
+    def statistic_names(self, kind: Kind) -> list[str]:
+        return ["entropy_stats", "posterior_stats"] if kind is AVERAGE else super().statistic_names(kind)
 
     def statistics_as_written(self) -> dict[str, Any]:
-        entropy, posteriors = (getattr(self, name) * np.longdouble(self.count) for name in self._statistics(AVERAGE))
+        entropy, posteriors = (
+            getattr(self, name) * np.longdouble(self.count) for name in self.statistic_names(AVERAGE)
+        )
         return {"entropy_stats": entropy, "posterior_stats": posteriors.reshape(-1, self.context_dim)}
 
     def describe(self, singular_values: bool) -> list[str]:

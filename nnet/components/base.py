@@ -93,16 +93,17 @@ class Component:
                 array.fill(0)  # which also clears NaNs
             else:
                 array *= np.float32(factor)
-        for name in self._statistics(COUNT):
+        for name in self.statistic_names(COUNT):
             setattr(self, name, getattr(self, name) * factor)
 
     def zero_statistics(self) -> None:
-        for name in self._statistics(COUNT):
+        for name in self.statistic_names(COUNT):
             setattr(self, name, 0.0)
-        for name in self._statistics(AVERAGE):
+        for name in self.statistic_names(AVERAGE):
             setattr(self, name, np.zeros_like(getattr(self, name)))
 
-    def _statistics(self, kind: Kind) -> list[str]:
+    def statistic_names(self, kind: Kind) -> list[str]:
+        """The attributes that hold its counts (`COUNT`) or its averages (`AVERAGE`)."""
         return [attribute for field in self.fields.values() if field.kind is kind for attribute in field.attributes]
 
     @classmethod

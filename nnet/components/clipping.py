@@ -171,7 +171,7 @@ class ClipGradientComponent(Component):
         count_events(scope, num_self_repaired=is_active)
         return turned * ratio_to(turned)
 
-    def _statistics(self, kind: Kind) -> list[str]:
+    def statistic_names(self, kind: Kind) -> list[str]:
         return ["num_clipped", "count"] if kind is COUNT else []
 
     def zero_statistics(self) -> None:

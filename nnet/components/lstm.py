@@ -171,8 +171,8 @@ class LstmNonlinearityComponent(UpdatableComponent):
             if (found := getattr(self, name).size) != len(_CURVES) * size:
                 raise NnetError(f"{self.fields[name].tokens[0]} must have {len(_CURVES) * size} elements, not {found}")
 
-    def _statistics(self, kind: Kind) -> list[str]:
-        return super()._statistics(kind) + (["value_avg", "deriv_avg"] if kind is AVERAGE else [])
+    def statistic_names(self, kind: Kind) -> list[str]:
+        return super().statistic_names(kind) + (["value_avg", "deriv_avg"] if kind is AVERAGE else [])
 
     def statistics_as_written(self) -> dict[str, Any]:
         return {

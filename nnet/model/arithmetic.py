@@ -77,7 +77,7 @@ def _count_name(component: Component, average: str) -> str:
 def _sums(component: Component) -> dict[str, Array]:
     """Each stored average as a sum over frames, which is what can be added. Files hold roots and variances."""
     sums = {}
-    for name in component._statistics(AVERAGE):
+    for name in component.statistic_names(AVERAGE):
         mean = np.asarray(getattr(component, name), np.float64)
         if name.endswith("_rms"):
             mean = np.square(mean)
@@ -89,7 +89,7 @@ def _sums(component: Component) -> dict[str, Array]:
 
 def _pool_statistics(target: Component, source: Component, factor: float) -> None:
     sums, addends = _sums(target), _sums(source)
-    for name in target._statistics(COUNT):
+    for name in target.statistic_names(COUNT):
         setattr(target, name, getattr(target, name) + factor * getattr(source, name))
     for name, total in sums.items():  # a mean comes before its variance
         if addends[name].size:  # an average is empty until something has been counted
