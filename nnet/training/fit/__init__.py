@@ -1,1 +1,1 @@
-"""A whole training run in one process, which can be stopped at any moment and taken up again."""
+"""A whole training run, which can be stopped at any moment and taken up again."""

@@ -20,11 +20,12 @@ from nnet.tensor.program import Buffer
 from nnet.training.fit.folder import Checkpoint, Command
 from nnet.training.fit.probe import Probe
 from nnet.training.fit.progress import Scores
-from nnet.training.fit.resumable import ESTIMATOR, STATISTIC, VELOCITY, Arrays, counted_statistics, of_kind
+from nnet.training.fit.resumable import ESTIMATOR, STATISTIC, VELOCITY, Arrays, Tuning, counted_statistics, of_kind
 from nnet.training.objectives import Score
 
 T = TypeVar("T")
 
+_EARLY_SHARE, _EARLY_MAX_CHANGE = 0.25, 0.5**0.5
 _LOCAL_KINDS = (STATISTIC, VELOCITY, ESTIMATOR)
 _RANK = "rank"  # In a checkpoint, `rank3:` comes before the keys of that rank's own arrays. Rank 0's have no prefix.
 
@@ -56,6 +57,14 @@ def plan_rounds(costs: Sequence[int], start: int, length: int, team: Team) -> li
         shares = deal(range(first, end), costs, team.size)
         rounds.append(Round(range(first, end), shares[team.rank], sum(map(bool, shares)), bool(shares[team.rank])))
     return rounds
+
+
+def tuning_for(workers: int, done: float) -> Tuning:
+    """As in Kaldi's scripts. Averaging divides a change by `workers`, and the rate makes up for that, except in l2.
+
+    Early in the run that rate is often too much for one model, and max-change is tighter.
+    """
+    return Tuning(workers, 1 / workers, _EARLY_MAX_CHANGE if workers > 1 and done < _EARLY_SHARE else 1)
 
 
 class Averager:

@@ -1,6 +1,7 @@
 """A trainer whose whole state can be taken out as named arrays, and put back."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -70,6 +71,17 @@ class LiveState(NetworkState):
             backend.write(self.statistic(name, SCHEDULED, ()), proportion)
 
 
+class Tuning(NamedTuple):
+    """Factors on the settings of one step."""
+
+    rate: float = 1.0
+    l2: float = 1.0
+    max_change: float = 1.0
+
+
+_UNTUNED = Tuning()
+
+
 class ResumableTrainer(Trainer):
     """A step's result depends only on the state, the minibatch and the step's number.
 
@@ -78,8 +90,13 @@ class ResumableTrainer(Trainer):
 
     state_type, most_layouts = LiveState, MOST_LAYOUTS
     _state: LiveState
+    _tuning = _UNTUNED
 
-    def take_step(self, number: int, example: Example, rate: float, dropout: Mapping[str, float]) -> list[Outcome]:
+    def take_step(
+        self, number: int, example: Example, rate: float, dropout: Mapping[str, float], tuning: Tuning = _UNTUNED
+    ) -> list[Outcome]:
+        # A step is limited before it is scaled, so a smaller limit is a larger rate with a smaller scale.
+        self._tuning, rate = tuning, rate * tuning.rate / tuning.max_change
         options, components = self._options, self._rule.components.values()
         self._random = np.random.default_rng([options.srand % 2**32, number, 1])
         self._until_backstitch = -number % options.backstitch_training_interval
@@ -117,6 +134,10 @@ class ResumableTrainer(Trainer):
 
     def _velocities(self) -> dict[str, Buffer]:
         return {f"{VELOCITY}:{name}:{attribute}": own for (name, attribute), own in self._rule.velocities.items()}
+
+    def _run(self, step: Step, scales: tuple[float, float, float], constrain: bool, frozen: bool = False) -> Outcome:
+        size, l2, decay = scales
+        return super()._run(step, (size * self._tuning.max_change, l2 * self._tuning.l2, decay), constrain, frozen)
 
     def _suits(self, step: Step, example: Example) -> bool:
         """The instructions that start an estimator change how the rest is fused, and a resumed run has none."""

@@ -262,11 +262,12 @@ class Run:
         progress.add(attempt.scores)
 
     def _try_step(self, number: int, minibatch: Minibatch, workers: int) -> tuple[Scores, str]:
-        """The scores, and why the step diverged if it did. Averaging will divide its change by `workers`."""
-        dropout = self._dropout.proportions(number / max(self._steps - 1, 1))
+        """The scores, and why the step diverged if it did."""
+        done = number / max(self._steps - 1, 1)
+        dropout, tuning = self._dropout.proportions(done), parallel.tuning_for(workers, done)
         with minibatch.blamed():
             try:
-                outcomes = self._trainer.take_step(number, minibatch.example, self._rate(number) * workers, dropout)
+                outcomes = self._trainer.take_step(number, minibatch.example, self._rate(number), dropout, tuning)
             except NotFiniteError as error:
                 return {}, str(error).removeprefix("training diverged: ")
         faults = [self._fault(outcome.scores) for outcome in outcomes]

@@ -14,13 +14,15 @@ from nnet.data.stored_epochs import StoredEpochs
 from nnet.model.files import read_model
 from nnet.tensor.program import Buffer
 from nnet.training.fit.folder import Command, RunFolder, UnseenFolder
-from nnet.training.fit.parallel import Averager, plan_rounds
+from nnet.training.fit.parallel import Averager, plan_rounds, tuning_for
+from nnet.training.fit.resumable import ResumableTrainer
 from nnet.training.fit.run import FitOptions, Run, Task
+from nnet.training.trainer import TrainingOptions
 from tests.backends.cuda.emulation import EmulatedDevice
 from tests.backends.threads import on_threads
 from tests.every_backend import make_backend
-from tests.random_data import parameters_of, relative_error
-from tests.training.fit.runs import metrics_of, write_inputs
+from tests.random_data import network_of, parameters_of, relative_error
+from tests.training.fit.runs import examples_for, metrics_of, write_inputs
 from tests.training.fit.test_divergence import QUADRATIC, UNBOUNDED
 
 
@@ -61,6 +63,20 @@ def test_at_a_small_rate_each_minibatch_has_the_effect_that_it_has_on_one_rank(t
     alone = fit(tmp_path / "alone", inputs, 1, **options)
     assert relative_error(fit(tmp_path / "team", inputs, ranks, averaging_interval=interval, **options), alone) < 0.01
     assert metrics_of(tmp_path / "team", "epoch")[0]["frames"] == {"output": 22 * 4}
+
+
+@pytest.mark.parametrize("limit", [0.001, 1000.0])
+def test_a_tuned_step_is_one_with_those_settings(limit):
+    config = QUADRATIC.replace("output-dim=2", "output-dim=2 l2-regularize=0.5")
+    (example,), changes = examples_for(network_of(config), 1), []
+    plain = TrainingOptions(max_param_change=limit * 0.5**0.5, l2_regularize_factor=0.25)
+    for options, settings in ((TrainingOptions(limit), (0.01, {}, tuning_for(4, 0))), (plain, (0.04, {}))):
+        trainer = ResumableTrainer(network_of(config), make_backend("reference", np.float64), options)
+        before = trainer.model_arrays()
+        trainer.take_step(0, example, *settings)
+        changes.append(np.concatenate([(own - before[key]).ravel() for key, own in trainer.model_arrays().items()]))
+    assert relative_error(*changes) < 1e-6
+    assert tuning_for(4, 0.5) == (4, 0.25, 1)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
