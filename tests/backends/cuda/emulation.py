@@ -28,6 +28,7 @@ OPTIONS = ["-std=c++17", "-Og", "-ffp-contract=off", "-fno-strict-aliasing", "-s
 FAULTS = [None, "the argument has the wrong size", "a vector is misaligned", "only some threads reached a barrier"]
 MOST_ARGUMENT_BYTES = 32764
 STREAM = 0x57EA
+WRITING = threading.Lock()  # Ranks that are threads load the same modules.
 GROUPS = {}  # of devices that have joined, by ticket
 
 
@@ -45,8 +46,9 @@ loaded_files = cache(tempfile.TemporaryDirectory)
 
 def load_library(code, mode=ctypes.RTLD_LOCAL):
     path = Path(loaded_files().name, digest(code.hex()))
-    if not path.exists():
-        path.write_bytes(code)
+    with WRITING:
+        if not path.exists():
+            path.write_bytes(code)
     return ctypes.CDLL(str(path), mode)
 
 
