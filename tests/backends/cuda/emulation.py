@@ -28,7 +28,7 @@ OPTIONS = ["-std=c++17", "-Og", "-ffp-contract=off", "-fno-strict-aliasing", "-s
 FAULTS = [None, "the argument has the wrong size", "a vector is misaligned", "only some threads reached a barrier"]
 MOST_ARGUMENT_BYTES = 32764
 STREAM = 0x57EA
-WRITING = threading.Lock()  # Ranks that are threads load the same modules.
+ONE_AT_A_TIME = threading.Lock()  # Ranks that are threads share the modules and the scheduler.
 GROUPS = {}  # of devices that have joined, by ticket
 
 
@@ -46,7 +46,7 @@ loaded_files = cache(tempfile.TemporaryDirectory)
 
 def load_library(code, mode=ctypes.RTLD_LOCAL):
     path = Path(loaded_files().name, digest(code.hex()))
-    with WRITING:
+    with ONE_AT_A_TIME:
         if not path.exists():
             path.write_bytes(code)
     return ctypes.CDLL(str(path), mode)
@@ -157,7 +157,10 @@ class EmulatedDevice(Device):
         entry, barriers = function
 
         def run():
-            status = self._scheduler.launch(entry, argument, len(argument), *grid, threads, self._backward, barriers)
+            with ONE_AT_A_TIME:
+                status = self._scheduler.launch(
+                    entry, argument, len(argument), *grid, threads, self._backward, barriers
+                )
             assert not status, FAULTS[status]
             self._has_run.add(id(entry))
 
