@@ -59,7 +59,7 @@ def open_data(
     alignments = (not is_training and given["valid_alignments"]) or given["alignments"]
     with located("--alignments"):
         cutting = _cutting(network, given)
-    return AlignedEpochs(list(map(as_table, names)), alignments, cutting, rule, shuffle, folder)
+    return AlignedEpochs(list(map(as_table, names)), as_table(alignments), cutting, rule, shuffle, folder)
 
 
 def _cutting(network: "Network", given: dict[str, Any]) -> "Cutting":

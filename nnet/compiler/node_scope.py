@@ -27,13 +27,15 @@ START = "start"  # the flag of a decoder's first run on some sequences
 class Use:
     """One node's application of a component that is being trained. Its `parameters` have gradients of their own.
 
-    If the component is affine, `affine` has the matrix that it multiplied and the result.
+    If the component is affine, `affine` has the matrix that it multiplied and the result. Natural gradient
+    learns from the range `frames` of them, or from all.
     `per_row` has the vector parameters that it broadcast over its rows, and `lookups` the rows read from tables.
     """
 
     def __init__(self) -> None:
         self.parameters: dict[str, Tensor] = {}
         self.affine: tuple[Spliced, Tensor] | None = None
+        self.frames: range | None = None
         self.per_row: dict[str, Tensor] = {}
         self.lookups: dict[str, Lookup] = {}
 
@@ -95,6 +97,12 @@ class NodeScope:
         if "bias" in self._component.parameters():
             output += self.parameter("bias")
         self._use.affine = (inputs, output)
+        if self._is_trained and not regular_frames:
+            # Kaldi's backward pass leaves out the frames that have no derivative, except in a TDNN.
+            kept = np.flatnonzero(
+                self._trace.has_derivative(frames) & (self._stepping.needed if self._stepping else True)
+            )
+            self._use.frames = range(kept[0], kept[-1] + 1) if len(kept) else None
         return output if len(grid) == len(frames) else output.rows(lookup(grid, frames))
 
     def parameter(self, name: str) -> Tensor:

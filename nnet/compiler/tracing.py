@@ -109,9 +109,9 @@ class Trace:
             value = network.components[node.component].forward(scope)
         else:
             value = self.evaluate(plan)
-        self._values[name] = _passing(value.reshape(*shape), self._has_derivative(plan.frames))
+        self._values[name] = _passing(value.reshape(*shape), self.has_derivative(plan.frames))
 
-    def _has_derivative(self, frames: Keys) -> Array:
+    def has_derivative(self, frames: Keys) -> Array:
         t = times(frames)
         return (t >= self._derivative_times.start) & (t < self._derivative_times.stop)
 
@@ -119,7 +119,7 @@ class Trace:
         """A node's descriptor at its input frames."""
         value = self.appended(plan)
         # Self-repair would make a gradient in rows that are not needed.
-        return _passing(value, self._has_derivative(plan.input_frames) & (self._open.needed if self._open else True))
+        return _passing(value, self.has_derivative(plan.input_frames) & (self._open.needed if self._open else True))
 
     def appended(self, plan: NodePlan) -> Tensor:
         return concatenate([self._sum(part, plan) for part in plan.parts])

@@ -43,7 +43,7 @@ class _Curve(NamedTuple):
 
 _SIGMOID = _Curve(Tensor.sigmoid, lambda y: y * (1 - y), lambda y: 1 - 2 * y)
 _TANH = _Curve(Tensor.tanh, lambda y: 1 - y * y, lambda y: -y)
-_CURVES = {
+CURVES = {
     "i_t_sigmoid": _SIGMOID,
     "f_t_sigmoid": _SIGMOID,
     "c_t_tanh": _TANH,
@@ -56,7 +56,7 @@ _PEEPHOLES = ("w_ic", "w_fc", "w_oc")
 _curve_averages = Declarer[Array](
     Kind(
         lambda reader: reader.matrix(np.float64).ravel(),
-        lambda writer, values: writer.matrix(values.reshape(len(_CURVES), -1)),
+        lambda writer, values: writer.matrix(values.reshape(len(CURVES), -1)),
     )
 )
 
@@ -70,10 +70,10 @@ class LstmNonlinearityComponent(UpdatableComponent):
     """
 
     peepholes = matrix(token="<Params>")
-    value_avg = _curve_averages(lambda self: np.zeros(len(_CURVES) * self.cell_dim))
-    deriv_avg = _curve_averages(lambda self: np.zeros(len(_CURVES) * self.cell_dim))
+    value_avg = _curve_averages(lambda self: np.zeros(len(CURVES) * self.cell_dim))
+    deriv_avg = _curve_averages(lambda self: np.zeros(len(CURVES) * self.cell_dim))
     self_repair_config = vector()  # for each curve the lowest healthy slope, then for each the strength of repair
-    self_repair_prob = average(lambda self: np.zeros(len(_CURVES)))
+    self_repair_prob = average(lambda self: np.zeros(len(CURVES)))
     use_dropout = boolean(False, in_file=InFile.IF_SET)
     count = counter(0.0)
 
@@ -111,7 +111,7 @@ class LstmNonlinearityComponent(UpdatableComponent):
         def squash(argument: Tensor, mask_column: int | None = None) -> Tensor:
             """Applies the next of the curves."""
             number = len(values)
-            curve, strength = list(_CURVES.values())[number], float(self.self_repair_config[len(_CURVES) + number])
+            curve, strength = list(CURVES.values())[number], float(self.self_repair_config[len(CURVES) + number])
             if saturated is not None and strength:
                 push = saturated.slice(0, range(number, number + 1)) * strength
                 argument = argument.with_gradient((argument, lambda slope: slope + curve.inward(values[number]) * push))
@@ -130,17 +130,17 @@ class LstmNonlinearityComponent(UpdatableComponent):
 
     def _saturated(self, scope: Scope) -> Tensor:
         """[curves, cell_dim]: the units to repair, by the earlier minibatches. With none, that is all of them."""
-        slopes, count = scope.statistic("deriv_avg", len(_CURVES), self.cell_dim)[0], scope.statistic("count")[0]
-        thresholds = slopes.constant(self.self_repair_config[: len(_CURVES), None])
+        slopes, count = scope.statistic("deriv_avg", len(CURVES), self.cell_dim)[0], scope.statistic("count")[0]
+        thresholds = slopes.constant(self.self_repair_config[: len(CURVES), None])
         return (slopes * (count / (count + 1)) < thresholds).snapshot()
 
     def _store(self, scope: Scope, values: list[Tensor], saturated: Tensor) -> None:
         averages = RunningAverages(scope, "count", values[0])
-        slopes = [curve.slope(value) for curve, value in zip(_CURVES.values(), values, strict=True)]
+        slopes = [curve.slope(value) for curve, value in zip(CURVES.values(), values, strict=True)]
         for name, parts in (("value_avg", values), ("deriv_avg", slopes)):
             means = concatenate([averages.mean(part).reshape(1, -1) for part in parts], axis=0)
             averages.mix(name, means, saturated.shape)
-        averages.mix("self_repair_prob", saturated.mean(1), (len(_CURVES), 1))
+        averages.mix("self_repair_prob", saturated.mean(1), (len(CURVES), 1))
 
     def initialize(self, line: ConfigLine, random: np.random.Generator) -> None:
         def option(name: str, default: float) -> float:
@@ -155,8 +155,8 @@ class LstmNonlinearityComponent(UpdatableComponent):
                 (_TANH, "tanh-self-repair-threshold", 0.2),
             )
         }
-        strengths = [option("self-repair-scale", 1e-5)] * len(_CURVES)
-        self.self_repair_config = np.array([lowest[curve] for curve in _CURVES.values()] + strengths, np.float32)
+        strengths = [option("self-repair-scale", 1e-5)] * len(CURVES)
+        self.self_repair_config = np.array([lowest[curve] for curve in CURVES.values()] + strengths, np.float32)
 
     def check(self) -> None:
         if len(self.peepholes) != len(_PEEPHOLES) or not self.cell_dim:
@@ -168,8 +168,8 @@ class LstmNonlinearityComponent(UpdatableComponent):
             "self_repair_prob": 1,
         }
         for name, size in columns.items():
-            if (found := getattr(self, name).size) != len(_CURVES) * size:
-                raise NnetError(f"{self.fields[name].tokens[0]} must have {len(_CURVES) * size} elements, not {found}")
+            if (found := getattr(self, name).size) != len(CURVES) * size:
+                raise NnetError(f"{self.fields[name].tokens[0]} must have {len(CURVES) * size} elements, not {found}")
 
     def statistic_names(self, kind: Kind) -> list[str]:
         return super().statistic_names(kind) + (["value_avg", "deriv_avg"] if kind is AVERAGE else [])
@@ -186,13 +186,13 @@ class LstmNonlinearityComponent(UpdatableComponent):
         entries += map(summaries.rms, _PEEPHOLES, self.peepholes)
         entries += [f"count={self.count:.3g}"] * (self.count > 0)
         written = self.statistics_as_written()
-        for number, name in enumerate(_CURVES):
-            threshold, strength = self.self_repair_config[number :: len(_CURVES)].tolist()
+        for number, name in enumerate(CURVES):
+            threshold, strength = self.self_repair_config[number :: len(CURVES)].tolist()
             own = [f"self-repair-lower-threshold={threshold:g}", f"self-repair-scale={strength:g}"]
             if self.count:
                 own.append(f"self-repaired-proportion={self.self_repair_prob[number]:g}")
                 for label in ("value-avg", "deriv-avg"):
-                    rows = written[label.replace("-", "_")].reshape(len(_CURVES), -1)
+                    rows = written[label.replace("-", "_")].reshape(len(CURVES), -1)
                     own.append(summaries.distribution(label, rows[number]))
             entries.append(f"{name}={{ {', '.join(own)} }}")
         return entries

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 Matrix = NDArray[np.float32]
 
+_IVECTOR_TOLERANCE = 10  # frames, beyond one period
 _LABEL_TOLERANCE = 2  # by which an alignment's length may differ from the features'
 _MOST_WARNINGS = 10
 _NO_LABEL = -1
@@ -135,8 +136,14 @@ class AlignedEpochs:
         is_own = (places >= starts[:, None]) & (places < len(labels))
         side["labels"] = np.where(is_own, labels.take(places, mode="clip"), _NO_LABEL)
         if ivectors is not None:
+            period, covered = cutting.ivector_period, len(ivectors) * cutting.ivector_period
+            if abs(covered - len(frames)) > period + _IVECTOR_TOLERANCE:
+                raise NnetError(
+                    f"it has {len(frames)} frames, but its {len(ivectors)} i-vectors cover {covered} "
+                    f"with --online-ivector-period={period}"
+                )
             middles = (firsts + cutting.labels // 2) * cutting.step
-            side["ivector"] = ivectors.take(middles // cutting.ivector_period, axis=0, mode="clip")
+            side["ivector"] = ivectors.take(middles // period, axis=0, mode="clip")
         padded = frames.take(np.arange(firsts[-1] * cutting.step + cutting.rows) - cutting.left_context, 0, mode="clip")
         self._hash.update(data := padded.tobytes() + side.tobytes())
         offset = self._spool.append(data)

@@ -157,6 +157,15 @@ class Spliced:
         ends = list(accumulate(prod(block.column_shape) for block in blocks))
         self._spans = [range(start, end) for start, end in zip([0, *ends], ends, strict=False)]
 
+    def narrowed(self, rows: range) -> "Spliced":
+        """These consecutive indexes of the first axis."""
+        blocks = []
+        for block in self.blocks:
+            first, *others = block.windows
+            first = first._replace(outputs=len(rows), start=first.start + first.step * rows.start)
+            blocks.append(block._replace(windows=(first, *others)))
+        return Spliced(blocks)
+
     def times(self, weights: Tensor) -> Tensor:
         """[rows..., units]: this matrix times the transpose of `weights` [units, columns]."""
         shares = [

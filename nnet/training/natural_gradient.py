@@ -260,9 +260,15 @@ class NaturalGradient:
         if self.parameters[0] in uses[0].per_row:
             rows = [gradients[use.per_row[self.parameters[0]]] for use in uses]
             return Samples.of_rows([own.reshape(own.shape[0], -1, own.shape[-1]) for own in rows]), None
-        if products := [use.affine for use in uses if use.affine]:
-            inputs = Samples([inputs for inputs, _ in products], with_ones=len(self.parameters) > 1)
-            return inputs, Samples.of_rows([gradients[output] for _, output in products])
+        matrices, slopes = [], []
+        for use in uses:
+            if use.affine:
+                matrix, output = use.affine
+                frames = use.frames or range(output.shape[0])
+                matrices.append(matrix.narrowed(frames))
+                slopes.append(gradients[output].slice(0, frames))
+        if matrices:
+            return Samples(matrices, with_ones=len(self.parameters) > 1), Samples.of_rows(slopes)
         return None, None
 
 

@@ -125,3 +125,13 @@ def test_alignments_give_each_label_once_with_its_frames(tmp_path, step):
                     assert ivector.features[n, 0] // 100 == utterance
                     seen.append(label)
     assert sorted(seen) == list(np.concatenate(labels))
+
+
+@pytest.mark.parametrize("period", [1, 20])
+def test_a_wrong_ivector_period_is_refused(tmp_path, period):
+    frames = np.zeros((200, 1), np.float32)
+    features, ivectors = write_table(tmp_path / "feats", [frames]), write_table(tmp_path / "ivectors", [frames[::10]])
+    alignments = write_table(tmp_path / "ali", [np.zeros(200, np.int32)], INTEGER_VECTOR)
+    cutting = Cutting(4, 1, 0, 0, {"input": 1, "ivector": 1, "output": 2}, ivectors, period)
+    with pytest.raises(NnetError, match=f"'key000': it has 200 frames, but its 20 i-vectors cover {20 * period} "):
+        AlignedEpochs([features], alignments, cutting, SizeRule("3"), True, str(tmp_path))

@@ -96,3 +96,18 @@ def test_backends_agree_with_natural_gradient_and_dropout(backend, kind):
         trainer.save()
         changes.append(parameters_of(network) - start)
     assert relative_error(*changes) < 1e-4
+
+
+@pytest.mark.parametrize("flags", DERIVATIVE_TIMES)
+def test_natural_gradient_learns_only_from_frames_that_have_a_derivative(kaldi, tmp_path, flags):
+    network = network_of("""
+        input-node name=input dim=6
+        component name=below type=NaturalGradientAffineComponent input-dim=12 output-dim=8
+        component name=affine type=NaturalGradientAffineComponent input-dim=16 output-dim=8 param-stddev=0.3
+        component name=tanh type=TanhComponent dim=8
+        component-node name=below component=below input=Append(Offset(input, -1), input)
+        component-node name=affine component=affine input=Append(below, IfDefined(Offset(tanh, -1)))
+        component-node name=tanh component=tanh input=affine
+        output-node name=output input=tanh objective=quadratic""")
+    example = random_example(network, np.random.default_rng(0), sequences=6, frames=range(12), context=(9, 0))
+    assert train_both(kaldi, tmp_path, network, [example], *flags) < 1e-3

@@ -10,7 +10,7 @@ from nnet.components.activations import RectifiedLinearComponent, SigmoidCompone
 from nnet.components.base import Component
 from nnet.components.fields import COUNT, Array
 from nnet.components.gru import GruCellComponent
-from nnet.components.lstm import _CURVES, LstmNonlinearityComponent
+from nnet.components.lstm import CURVES, LstmNonlinearityComponent
 from nnet.components.normalization import BatchNormComponent
 from nnet.model.chains import Part, parts_of
 from nnet.model.files import Model
@@ -78,7 +78,7 @@ def units_of(network: Network) -> Iterator[Units]:
         if isinstance(component, UnitComponent):
             gates, width = {"": isinstance(component, SigmoidComponent)}, component.block_dim
         elif isinstance(component, LstmNonlinearityComponent):
-            gates, width = {gate: gate.endswith("sigmoid") for gate in _CURVES}, component.cell_dim
+            gates, width = {gate: gate.endswith("sigmoid") for gate in CURVES}, component.cell_dim
         elif isinstance(component, GruCellComponent):
             gates, width = {"": False}, component.cell_dim
         else:

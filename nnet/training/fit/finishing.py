@@ -48,7 +48,7 @@ def as_parameters(average: Arrays) -> Arrays:
 
 class Refreshed(NamedTuple):
     arrays: Arrays
-    objective: float  # per frame, over all outputs; -inf if it could not be measured
+    objective: float  # per frame, over the main outputs; -inf if it could not be measured
     weight: float
     posteriors: Array | None
 
@@ -86,13 +86,18 @@ def refresh(
     is_done = count(careful=False)
     while not is_done and len(spoilers) <= size // 2 and all_finite(cleared):
         is_done = count(careful=True)
-    scores = probe.objectives
+    # A chain model's cross-entropy outputs only regularize it.
+    scores = {name: own for name, own in probe.objectives.items() if not _regularizes(name, probe.objectives)}
     if not is_done or not (weight := sum(score.weight for score in scores.values())) > 0:
         return Refreshed(arrays, -math.inf, 0, None)
     objective = sum(score.total + score.penalty for score in scores.values()) / weight
     return Refreshed(
         arrays | counted_statistics(probe.arrays()), objective, scores.get("output", Score()).weight, probe.posteriors()
     )
+
+
+def _regularizes(output: str, scores: Scores) -> bool:
+    return output.endswith("-xent") and output.removesuffix("-xent") in scores
 
 
 def all_finite(arrays: Arrays) -> bool:
