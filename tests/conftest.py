@@ -37,6 +37,8 @@ def forbid_skip(report, node):
 def pytest_runtest_makereport(item):
     report = yield
     forbid_skip(report, item)
+    # A name that is not UTF-8 can end up in a captured log, which pytest-xdist could not send.
+    report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
     return report
 
 

@@ -141,6 +141,7 @@ def test_a_denominator_graph_in_another_form_is_refused(tmp_path, content, messa
         read_fst_file(str(tmp_path / "den"))
 
 
+@pytest.mark.shared
 @pytest.mark.skipif(not PUBLIC_EXAMPLES.exists(), reason="the public cases are absent")
 def test_examples_from_a_real_system():
     supervisions = [example.io[1].features for example in examples_in(PUBLIC_EXAMPLES)]

@@ -187,15 +187,18 @@ def test_memory_is_flat_and_t_stays_small_over_ten_hours(monkeypatch):
     def hours(count):
         frames = sum(len(stream.accept(six_seconds)) for _ in range(600 * count))
         gc.collect()
-        return frames, tracemalloc.get_traced_memory()[0]
+        # Other threads of the test process allocate too.
+        traces = tracemalloc.take_snapshot().filter_traces([ours]).traces if tracemalloc.is_tracing() else []
+        return frames, sum(trace.size for trace in traces)
 
+    ours = tracemalloc.Filter(True, f"{ROOT / 'nnet'}/*", all_frames=True)
     first, _ = hours(1)
-    tracemalloc.start()
+    tracemalloc.start(4)
     try:
         (second, early), (rest, late) = hours(1), hours(8)
     finally:
         tracemalloc.stop()
-    assert late - early < 4096
+    assert 0 < late < early + 4096
     assert first + second + rest + len(stream.finish()) == 10 * 3600 * 100 // 3
 
 
