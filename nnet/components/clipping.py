@@ -1,5 +1,7 @@
 """Components that pass their input on, and limit the gradient that flows back through a recurrence."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from nnet.components.base import Component

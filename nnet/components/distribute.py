@@ -1,5 +1,7 @@
 """Moves blocks of columns onto the x index, so that later layers treat them alike."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from nnet.components.base import Component, check_divides

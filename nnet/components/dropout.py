@@ -1,5 +1,7 @@
 """Components that mask their input at random while training."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from nnet.components.base import Component

@@ -1,5 +1,7 @@
 """Statistics pooling, in two steps: sums over short blocks of frames, then moments over a window of blocks."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from nnet.components.base import Component
