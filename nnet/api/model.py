@@ -17,7 +17,7 @@ from nnet.backends.selection import select_backend
 from nnet.components.config_line import suggestion
 from nnet.errors import NnetError
 from nnet.inference.options import INFERENCE_LIMITS, InferenceOptions
-from nnet.io.files import check_output_folder
+from nnet.io.files import check_output_folder, split_offset
 from nnet.model import files
 from nnet.model.config import build_network
 from nnet.model.network import Network
@@ -42,7 +42,10 @@ _STREAM_OPTIONS = (
 
 def load(name: Filename, *, use_gpu: str = "optional", num_threads: int = 0) -> Model:
     """Read a raw model or a .mdl. The options are those of the programs."""
-    return Model(files.read_model(filename(name)), use_gpu, num_threads)
+    rxfilename = filename(name)
+    if not isinstance(name, str) and split_offset(rxfilename)[1] is not None:
+        raise NnetError(f"the path {rxfilename!r} would be taken for an offset into another file")
+    return Model(files.read_model(rxfilename), use_gpu, num_threads)
 
 
 class Model:
@@ -61,6 +64,7 @@ class Model:
         self._contents, self._settings, self._lock = contents, (use_gpu, num_threads), RLock()
         self._backend: Callable[[], Backend] = cache(lambda: select_backend(use_gpu, num_threads))
         self._runner: Runner | None = None
+        self._is_changing = False
 
     @classmethod
     def from_config(cls, text: str, *, srand: int = 0, use_gpu: str = "optional", num_threads: int = 0) -> Model:
@@ -100,7 +104,7 @@ class Model:
 
     @property
     def parameters(self) -> Parameters:
-        return Parameters(lambda: self._contents.network, self._replace)
+        return Parameters(lambda: self._contents.network, self._replace, self._one_change)
 
     def dim(self, name: str) -> int:
         """The number of columns of a node."""
@@ -127,6 +131,8 @@ class Model:
 
         Without `read_ahead`, each output is given before the next utterance is taken.
         """
+        if not isinstance(utterances, Iterable) and not hasattr(utterances, "__getitem__"):
+            raise NnetError(f"expected an iterable of utterances, got {type(utterances).__name__}")
         runner = self._running()
         return runner.compute(runner.forward(_inference_options(options)), utterances, read_ahead)
 
@@ -148,7 +154,7 @@ class Model:
     @contextmanager
     def changing(self) -> Iterator[Network]:
         """Gives a copy of the network, which is copied back when the block ends without an error."""
-        with self._lock:
+        with self._one_change():
             yield (network := deepcopy(self._contents.network))
             network.check()
             self._replace(network)  # which frees the old one first
@@ -158,18 +164,31 @@ class Model:
         """Apply the directives of `nnet-copy --edits`, which are separated by newlines or semicolons."""
         from nnet.model.edits import apply_edits
 
-        with self._lock:
+        with self._one_change():
             network = deepcopy(self._contents.network)
             apply_edits(network, [own for line in lines_of(directives) for own in line.partition("#")[0].split(";")])
             self._replace(network)
 
     def add_config(self, text: str, *, srand: int = 0) -> None:
         """Add these lines, or let them replace the nodes and components of the same names."""
-        self._replace(build_network(lines_of(text), _integer("srand", srand), self._contents.network))
+        with self._one_change():
+            self._replace(build_network(lines_of(text), _integer("srand", srand), self._contents.network))
 
     def add_xconfig(self, text: str, *, srand: int = 0) -> None:
         """Add layers, which may read the model's nodes."""
         self.add_config(_expanded(text, self._contents.network), srand=srand)
+
+    @contextmanager
+    def _one_change(self) -> Iterator[None]:
+        """A change works on a copy, so it would undo any other that was made meanwhile."""
+        with self._lock:
+            if self._is_changing:
+                raise NnetError("the model cannot be changed from within train, fit or changing, which would undo that")
+            self._is_changing = True
+            try:
+                yield
+            finally:
+                self._is_changing = False
 
     def _replace(self, network: Network) -> None:
         with self._lock:
@@ -212,7 +231,7 @@ class Model:
         """
         from nnet.api.training import train
 
-        with self._lock:
+        with self._one_change():
             network = deepcopy(self._contents.network)
             objectives = train(network, self._backend, minibatches, learning_rate, filename(den_fst), options, progress)
             self._replace(network)
@@ -232,7 +251,7 @@ class Model:
         from nnet.api.fitting import fit_in_memory, fit_options
 
         given = fit_options(options, bool(den_fst)) | {"den_fst": filename(den_fst)}
-        with self._lock:
+        with self._one_change():
             path = fit_in_memory(self._contents, egs, valid_egs, filename(folder), given, self._backend, on_step)
             final = files.read_model(path)
             self._replace(final.network)

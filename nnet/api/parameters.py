@@ -1,6 +1,7 @@
 """A model's parameters, by name."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from copy import deepcopy
 
 import numpy as np
@@ -23,8 +24,13 @@ class UnknownParameterError(NnetError, KeyError):
 class Parameters(Mapping[str, Array]):
     """Maps `component.attribute` to a read-only array. Assigning to a name copies the values into the model."""
 
-    def __init__(self, network: Callable[[], Network], replace: Callable[[Network], None]) -> None:
-        self._network, self._replace = network, replace
+    def __init__(
+        self,
+        network: Callable[[], Network],
+        replace: Callable[[Network], None],
+        one_change: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._network, self._replace, self._one_change = network, replace, one_change
 
     def __getitem__(self, name: str) -> Array:
         arrays = self._arrays()
@@ -45,6 +51,12 @@ class Parameters(Mapping[str, Array]):
 
     def update(self, values: Mapping[str, DeviceArray]) -> None:
         """Set all of these, or none if any does not fit."""
+        if not hasattr(values, "items"):
+            raise NnetError(f"expected a mapping from names to arrays, got {type(values).__name__}")
+        with self._one_change():
+            self._replace(self._with(values))
+
+    def _with(self, values: Mapping[str, DeviceArray]) -> Network:
         network = deepcopy(self._network(), {id(array): array for array in self._arrays().values()})
         tied = ties(network)
         for name, given in values.items():
@@ -57,7 +69,7 @@ class Parameters(Mapping[str, Array]):
             owner, _, attribute = name.rpartition(".")
             setattr(tied[owner].component if owner in tied else find_part(network, owner), attribute, array)
         synchronize(network)
-        self._replace(network)
+        return network
 
     def _arrays(self) -> dict[str, Array]:
         return {

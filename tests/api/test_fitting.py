@@ -1,6 +1,7 @@
 """`Model.fit` beside nnet-fit, and the API's options beside the programs' flags."""
 
 import copy
+from threading import Thread
 
 import numpy as np
 import pytest
@@ -73,3 +74,40 @@ def test_options_have_the_defaults_and_limits_of_the_flags(program):
         declared = [getattr(flags[name].type, side, None) for side in ("min", "max")]
         declared = tuple(None if own in (-(2**31), 2**31 - 1) else own for own in declared)
         assert declared == limits.get(name, (None, None)), name
+
+
+def test_a_change_that_training_would_undo_is_refused(tmp_path):
+    model = nnet.Model.from_xconfig(XCONFIG, use_gpu="no")
+    before = model.info()
+
+    def prune(_status=None):
+        model.parameters.update({name: 0 * values for name, values in model.parameters.items()})
+
+    with pytest.raises(nnet.NnetError, match="would undo"):
+        model.train(prune() or own for own in SEQUENCES)
+    with pytest.raises(nnet.NnetError, match="would undo"):
+        model.fit(SEQUENCES, tmp_path, on_step=prune)
+    with pytest.raises(nnet.NnetError, match="would undo"), model.changing():
+        model.add_config("output-node name=extra input=input")
+    assert model.info() == before
+    prune()
+    assert not any(values.any() for values in model.parameters.values())
+
+
+def test_a_parameter_set_by_another_thread_does_not_undo_training():
+    model = nnet.Model.from_xconfig(XCONFIG, use_gpu="no")
+    alone, bias = copy.copy(model), {"output.affine.bias": model.parameters["output.affine.bias"] + 1}
+    setter = Thread(target=model.parameters.update, args=[bias])
+    model.train(SEQUENCES, progress=lambda items: setter.start() or items)
+    setter.join()
+    alone.train(SEQUENCES)
+    alone.parameters.update(bias)
+    assert model.info() == alone.info()
+
+
+def test_collections_of_the_wrong_kind_are_refused():
+    model = nnet.Model.from_xconfig(XCONFIG, use_gpu="no")
+    with pytest.raises(nnet.NnetError, match="expected a mapping"):
+        model.parameters.update([("output.affine.bias", 0)])
+    with pytest.raises(nnet.NnetError, match="expected an iterable"):
+        model.compute(None)

@@ -282,3 +282,10 @@ def test_an_export_computes_the_same(model, tmp_path):
     assert relative_error(output[0], model(FEATURES, frame_subsampling_factor=3)) < 1e-5
     with pytest.raises(nnet.NnetError, match="xvector must be True, False or None"):
         model.export(tmp_path / "api.onnx", xvector="false")
+
+
+def test_a_path_is_not_taken_for_an_offset_into_another_file(tmp_path):
+    nnet.Model.from_xconfig(XCONFIG).save(tmp_path / "model")
+    assert nnet.load(f"{tmp_path}/model:0").output_names == ["output"]
+    with pytest.raises(nnet.NnetError, match="taken for an offset"):
+        nnet.load(tmp_path / "model:0")
