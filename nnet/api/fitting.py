@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from nnet.api.arguments import Limits
     from nnet.backends.base import Backend
     from nnet.data.epochs import Epochs
+    from nnet.data.examples import Example
+    from nnet.io.tokens import Reader
     from nnet.model.files import Model
     from nnet.model.network import Network
     from nnet.training.fit.run import Status
@@ -59,13 +61,19 @@ def open_examples(
     from nnet.data.merging import SizeRule
     from nnet.data.store import ExampleStore
     from nnet.data.stored_epochs import StoredEpochs
+    from nnet.io.codecs import Codec
     from nnet.training.objectives import is_quadratic
+
+    def read(reader: Reader) -> Example:
+        if reader.peek_word()[:1] not in b"<":
+            raise reader.error("this is not an example (nnet-fit needs --alignments for features, --images for images)")
+        return criterion.codec.read(reader)
 
     tables, outputs, rule = list(map(as_table, names)), network.output_names, SizeRule(given["minibatch_size"])
     weighted = () if any(is_quadratic(network, output) for output in outputs) else outputs
     shuffle, shifts = given["shuffle"] and is_training, given["shift_frames"] and is_training
     try:
-        store = ExampleStore(tables, criterion.codec, folder)
+        store = ExampleStore(tables, Codec(read, criterion.codec.write), folder)
     except OtherKindError as error:
         raise NnetError(f"{error} (--den-fst selects chain training)") from None
     return StoredEpochs(tables[0] + " and the rest" * (len(tables) > 1), store, rule, weighted, shuffle, shifts)

@@ -19,7 +19,7 @@ from tests import chain_data
 from tests.cli.outcomes import the_error
 from tests.data.image_lists import write_images
 from tests.random_data import network_of, parameters_of, read_matrices, relative_error, succeed, write_table
-from tests.training.fit.runs import CONFIG, before_each_step, metrics_of, write_inputs
+from tests.training.fit.runs import CONFIG, before_each_step, interrupt, metrics_of, results_of, write_inputs
 
 MDL = Path(__file__).parents[1] / "fixtures" / "systems" / "nnet3.mdl"
 CHAIN = chain_data.FIXTURES
@@ -197,3 +197,23 @@ def test_nnet_train_keeps_what_a_mdl_holds(tmp_path):
     write_model(start, str(tmp_path / "0.mdl"))
     succeed("train", tmp_path / "0.mdl", egs, tmp_path / "1.mdl")
     np.testing.assert_array_equal(read_model(str(tmp_path / "1.mdl")).priors, start.priors)
+
+
+def test_features_and_image_lists_without_their_flags_get_a_hint(tmp_path, capfd, aligned):
+    _, _, model, features = aligned
+    assert "--alignments for features" in the_error(capfd, "fit", model, features, tmp_path / "run")
+    (tmp_path / "list.txt").write_text("cat.png 0\ndog.png 1\n")
+    assert "--images for images" in the_error(capfd, "fit", model, tmp_path / "list.txt", tmp_path / "run")
+
+
+@pytest.mark.parametrize("name", [b"caf\xe9%41", b"a\0b"])
+def test_a_component_whose_name_is_not_text_survives_a_checkpoint(tmp_path, name):
+    model, egs = write_inputs(tmp_path, PLAIN + "component name=spare type=LinearComponent input-dim=2 output-dim=2")
+    model.write_bytes(model.read_bytes().replace(b"spare", name))
+    arguments = ["--num-epochs=2", "--minibatch-size=11", model, egs]
+    succeed("fit", *arguments, tmp_path / "whole")
+    interrupt(3, *arguments, tmp_path / "resumed")
+    succeed("report", tmp_path / "resumed")
+    succeed("fit", *arguments, tmp_path / "resumed")
+    assert results_of(tmp_path / "resumed") == results_of(tmp_path / "whole")
+    assert name in (tmp_path / "resumed" / "final.raw").read_bytes()

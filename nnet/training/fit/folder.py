@@ -9,6 +9,7 @@ import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote
 
 import numpy as np
 
@@ -22,6 +23,7 @@ VERSION = 1
 START = "checkpoint-start.raw"  # the network before the first step, for nnet-report
 _FORMAT = "nnet-fit checkpoint"
 _HEADER = "header.json"
+_QUOTED = "quoted "  # no key starts with this
 _LEFTOVER = re.compile(
     r"\.(checkpoint\.npz|metrics\.(jsonl|svg)|(checkpoint-start|final|last-good)\.(mdl|raw))\.[0-9a-f]{12}\.tmp"
 )
@@ -107,7 +109,7 @@ class RunFolder:
         with open_output(self.file("checkpoint.npz"), durable=True) as stream, zipfile.ZipFile(stream, "w") as archive:
             archive.writestr(zipfile.ZipInfo(_HEADER), json.dumps(header))
             for key, array in checkpoint.arrays.items():
-                with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
+                with archive.open(zipfile.ZipInfo(_member_name(key)), "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
 
     def write_metrics(self, metrics: Sequence[Metric]) -> None:
@@ -127,6 +129,16 @@ class UnseenFolder(RunFolder):
         """It holds no lock."""
 
 
+def _member_name(key: str) -> str:
+    """A component's name may have any bytes, but a zip file's names are UTF-8 with no zero byte."""
+    return (key if key.isprintable() else _QUOTED + quote(key, ":", errors="surrogateescape")) + ".npy"
+
+
+def _key_of(member_name: str) -> str:
+    key = member_name.removesuffix(".npy")
+    return unquote(key.removeprefix(_QUOTED), errors="surrogateescape") if key.startswith(_QUOTED) else key
+
+
 def read_checkpoint(path: str) -> Checkpoint:
     try:
         with zipfile.ZipFile(path) as archive:
@@ -139,7 +151,7 @@ def read_checkpoint(path: str) -> Checkpoint:
             for name in archive.namelist():
                 if name.endswith(".npy"):
                     with archive.open(name) as member:
-                        arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member, allow_pickle=False)
+                        arrays[_key_of(name)] = np.lib.format.read_array(member, allow_pickle=False)
             return Checkpoint(Command(header["options"], header["inputs"]), header["progress"], arrays)
     except (zipfile.BadZipFile, EOFError, KeyError, NotImplementedError, OSError, TypeError, ValueError) as error:
         raise NnetError(f"{path} is damaged: {error}") from None
