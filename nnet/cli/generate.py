@@ -1,6 +1,7 @@
 """nnet-generate."""
 
 import logging
+import os
 from contextlib import ExitStack
 from typing import Any
 
@@ -56,6 +57,7 @@ def command(
     options = SearchOptions(**settings)
     if 0 < options.max_length < options.min_length:
         raise NnetError(f"--min-length={options.min_length} exceeds --max-length={options.max_length}")
+    _check_distinct(text_out, scores, attention, attention_picture)
     network = read_model(model_in).network
     source_table, target_table = SymbolTable.read(source_symbols), SymbolTable.read(target_symbols)
     with located(model_in):
@@ -85,3 +87,18 @@ def command(
     if cut := [source for at, source in enumerate(sources) if len(found[at].numbers) == options.longest(source)]:
         _log.warning("%d outputs reached the limit of --max-length, the first at %s", len(cut), cut[0].place)
     _log.info("Decoded %d lines", len(sources))
+
+
+def _check_distinct(text_out: str, scores: str, attention: str, attention_picture: str) -> None:
+    """Each output replaces its file, so one would be lost. Commands, devices and the standard output can be shared."""
+    from nnet.io.specifiers import parse_wspecifier
+
+    outputs = [("TEXT-OUT", text_out), ("--scores", scores), ("--attention-picture", attention_picture)]
+    if attention and (table := parse_wspecifier(attention)).archive is not None:
+        outputs += [("--attention", table.archive), ("the script of --attention", table.script or "")]
+    roles: dict[str, str] = {}
+    for role, name in outputs:
+        if name in ("", "-") or "\0" in name or name.startswith(("|", "/dev/std", "/dev/null", "/dev/fd/")):
+            continue
+        if (other := roles.setdefault(os.path.realpath(name), role)) != role:
+            raise NnetError(f"{other} and {role} would both be written to {name}")

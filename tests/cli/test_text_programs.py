@@ -146,6 +146,8 @@ def test_generating_in_a_pipe_warns_of_outputs_that_were_cut(nnet):
         (["--attention-node=tops"], "", "", "no node 'tops' that attends (did you mean 'top'?)"),
         (["--min-length=3", "--max-length=2"], "", "", "exceeds --max-length"),
         (["--attention-picture=missing/picture"], "", "", "missing/picture"),
+        (["--scores=./out"], "", "", "TEXT-OUT and --scores would both be written to ./out"),
+        (["--attention=ark,scp:a,b", "--attention-picture=b"], "", "", "would both be written to b"),
     ],
 )
 def test_bad_input_to_generate(capfd, options, name, text, message):
