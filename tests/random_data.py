@@ -8,8 +8,8 @@ from nnet.data.examples import EXAMPLE, Example, ExampleIo, SparseMatrix
 from nnet.io.codecs import MATRIX
 from nnet.io.tables import TableWriter, read_table
 from nnet.model.config import build_network
+from nnet.model.context import simple_context
 from nnet.model.files import read_model
-from nnet.model.frames import simple_context
 
 
 def network_of(config, seed=0, statistics=False):

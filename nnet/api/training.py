@@ -15,7 +15,7 @@ from nnet.inference.forward import ChunkShape
 from nnet.inference.reading import check_input
 from nnet.io.posteriors import Posterior
 from nnet.io.tables import read_table
-from nnet.model.frames import simple_context
+from nnet.model.context import simple_context
 from nnet.model.network import Network
 from nnet.tensor.operations import Array
 from nnet.training.objectives import FRAME_TARGETS, Criterion

@@ -1,6 +1,5 @@
 """nnet-compute."""
 
-import logging
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +9,6 @@ from nnet.cli.groups import F
 from nnet.cli.program import argument, option, program, progress
 from nnet.errors import NnetError, located
 from nnet.inference.options import INFERENCE_LIMITS, InferenceOptions
-
-_log = logging.getLogger(__name__)
 
 
 def _option(flag: str, help: str) -> Callable[[F], F]:
@@ -71,8 +68,5 @@ def command(
     with TableWriter(output, MATRIX) as writer:
         for key, matrix in progress(results, "utterances"):
             writer.write(key, matrix)
-        if not reader.done:
-            raise NnetError(f"{features}: there is no utterance to compute ({reader.failed} failed)")
-    seconds = time.perf_counter() - started
-    _log.info("Time taken %gs: real-time factor assuming 100 frames/sec is %g", seconds, seconds * 100 / reader.frames)
-    _log.info("Done %d utterances, failed for %d", reader.done, reader.failed)
+        reader.require_results()
+    reader.log_totals(time.perf_counter() - started)

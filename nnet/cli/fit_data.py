@@ -64,8 +64,8 @@ def open_data(
 
 def _cutting(network: "Network", given: dict[str, Any]) -> "Cutting":
     from nnet.data.aligned_epochs import Cutting
+    from nnet.model.context import simple_context
     from nnet.model.demand import NodeGraph
-    from nnet.model.frames import simple_context
     from nnet.training.objectives import is_quadratic
 
     left, right = simple_context(network)

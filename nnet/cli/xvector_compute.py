@@ -1,13 +1,10 @@
 """nnet-xvector-compute."""
 
-import logging
 import time
 
 from nnet.cli.computing import computing_options
 from nnet.cli.program import argument, no_effect, option, program, progress
 from nnet.errors import NnetError, located
-
-_log = logging.getLogger(__name__)
 
 # Kaldi's program accepts the options of nnet3-compute too, and never reads them.
 _UNUSED = """cache-capacity use-shortcut cached-compiler-in cached-compiler-out acoustic-scale frame-subsampling-factor
@@ -59,9 +56,5 @@ def command(
     with TableWriter(vectors_out, VECTOR) as writer:
         for key, vector in progress(results, "utterances"):
             writer.write(key, vector)
-        done, failed = reader.done - extractor.too_short, reader.failed + extractor.too_short
-        if not done:
-            raise NnetError(f"{features}: there is no utterance to compute ({failed} failed)")
-    seconds = time.perf_counter() - started
-    _log.info("Time taken %gs: real-time factor assuming 100 frames/sec is %g", seconds, seconds * 100 / reader.frames)
-    _log.info("Done %d utterances, failed for %d", done, failed)
+        reader.require_results(extractor.too_short)
+    reader.log_totals(time.perf_counter() - started)

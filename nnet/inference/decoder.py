@@ -21,6 +21,7 @@ from nnet.model.frame_keys import Keys, pack, times
 from nnet.tensor.graph import Graph
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer, Program
+from nnet.tensor.sizes import power_of_two
 
 _MOST_CACHED_PROGRAMS = 64
 _SHORTEST_MEMORY = 8
@@ -75,7 +76,7 @@ class Decoder:
             if self._watched:
                 attended += [times(encoder.frames[split.memories[self._watched]])] * len(group)
         longest = max((len(part) for parts in encoded.values() for part in parts), default=1)
-        self._step = self._stepper(max(_SHORTEST_MEMORY, 1 << (longest - 1).bit_length()))
+        self._step = self._stepper(max(_SHORTEST_MEMORY, power_of_two(longest)))
         for name, parts in encoded.items():
             frames, _, columns = self._step.inputs[name].shape
             padded, first = np.zeros((frames, self._batch, self._beam, columns), backend.dtype), 0

@@ -57,6 +57,17 @@ class UtteranceReader:
                 self.done, self.frames = self.done + 1, self.frames + len(features)
                 yield Utterance(key, features, ivectors)
 
+    def require_results(self, dropped: int = 0) -> None:
+        """Call before the output is kept. The caller has left out `dropped` of the utterances that it was given."""
+        self.done, self.failed = self.done - dropped, self.failed + dropped
+        if not self.done:
+            raise NnetError(f"{self._features}: there is no utterance to compute ({self.failed} failed)")
+
+    def log_totals(self, seconds: float) -> None:
+        factor = seconds * 100 / self.frames
+        _log.info("Time taken %gs: real-time factor assuming 100 frames/sec is %g", seconds, factor)
+        _log.info("Done %d utterances, failed for %d", self.done, self.failed)
+
     def _open_ivectors(self, tables: ExitStack) -> Callable[[str], Array | None]:
         if self._online_ivectors:
             return tables.enter_context(RandomAccessTable(self._online_ivectors, MATRIX)).get

@@ -11,6 +11,7 @@ from nnet.backends.base import Backend
 from nnet.errors import NnetError
 from nnet.inference.forward import ChunkShape, ForwardPass, Utterance
 from nnet.tensor.operations import Array
+from nnet.tensor.sizes import power_of_two
 
 # Tiles overlap by the network's context. At this many contexts to a tile, about 2% of the work is done twice.
 _CONTEXTS_PER_TILE = 24
@@ -168,7 +169,7 @@ class _Chunker(_Method):
                 is_special = start == 0 and options.extra_left_context_initial >= 0
                 left = options.extra_left_context_initial if is_special else options.extra_left_context
             # Where it changes nothing, a short chunk is padded, so that there are few programs.
-            outputs = min(size, max(_SHORTEST_PADDED_CHUNK, 1 << (len(rows) - 1).bit_length()))
+            outputs = min(size, max(_SHORTEST_PADDED_CHUNK, power_of_two(len(rows))))
             if forward.sees_end_of_chunk:
                 is_special = start + size >= len(result.output) and options.extra_right_context_final >= 0
                 right = options.extra_right_context_final if is_special else options.extra_right_context
@@ -195,7 +196,7 @@ class _Chunker(_Method):
         frames, needed = len(chunks[0].features), len(chunks)
         count = min((size for size in sizes if size >= needed), default=None)
         if count is None or (count > 2 * needed and (count - needed) * frames > self._backend.batch_frames):
-            sizes.add(count := min(self._full_batch(frames), 1 << (needed - 1).bit_length()) if sizes else needed)
+            sizes.add(count := min(self._full_batch(frames), power_of_two(needed)) if sizes else needed)
         batch = chunks + chunks[:1] * (count - needed)
         features = np.stack([chunk.features for chunk in batch], axis=1)
         ivectors = [chunk.ivector for chunk in batch if chunk.ivector is not None]

@@ -34,6 +34,7 @@ from nnet.tensor.graph import Graph
 from nnet.tensor.indexing import Picked, indexed_sum
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer
+from nnet.tensor.sizes import power_of_two
 
 _log = logging.getLogger(__name__)
 
@@ -128,16 +129,12 @@ class XvectorExtractor:
                 embeddings[number] = self._whole.run(backend, inputs, {"input": 0})[0]
         sums = {name: pool.sums(backend, [chunks[at].features for at in pooled]) for name, pool in self._pools.items()}
         starts = {name: pool.first_time for name, pool in self._pools.items()}
-        size = min(_CHUNKS_PER_RUN, _power_of_two(len(pooled)))
+        size = min(_CHUNKS_PER_RUN, power_of_two(len(pooled)))
         for start in range(0, len(pooled), size):
             batch, numbers = np.arange(start, start + size), pooled[start : start + size]
             inputs = {name: own.take(batch, 0, mode="clip")[None] for name, own in sums.items()}
             embeddings[numbers] = self._top.run(backend, inputs, starts)[: len(numbers)]
         return embeddings
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (max(least, 1) - 1).bit_length()
 
 
 def _output_at(name: str) -> dict[str, Node]:
@@ -235,7 +232,7 @@ class _Pool:
             owned.append(np.where(rows < len(counted), number, -1))
         frames, owners = np.concatenate(pieces), np.concatenate(owned)
         ends = np.cumsum([len(rows) for rows in owned])
-        size = min(max(backend.batch_frames // step, 8 * width), max(_power_of_two(len(owners)), _SMALLEST_TILE))
+        size = min(max(backend.batch_frames // step, 8 * width), max(power_of_two(len(owners)), _SMALLEST_TILE))
         program, variables, output = self._compile(size, backend.dtype)
         start = 0
         while start < len(owners):

@@ -29,13 +29,18 @@ def _without_optional_reads(network: Network) -> Network:
     return Network(nodes, network.components)
 
 
+def checked_modulus(network: Network) -> int:
+    """A context is found at each phase of t, so their number is limited."""
+    if (modulus := network.modulus) > MAX_MODULUS:
+        raise NnetError(f"the network's modulus, {modulus}, exceeds the limit of {MAX_MODULUS}")
+    return modulus
+
+
 def simple_context(network: Network) -> tuple[int, int]:
     """How many frames of `input` are needed before and after a frame of `output`, at the worst phase of t."""
     if not network.is_simple:
         raise NnetError("the network needs an 'input' and an 'output', and 'ivector' if it has a second input")
-    modulus = network.modulus
-    if modulus > MAX_MODULUS:
-        raise NnetError(f"the network's modulus, {modulus}, exceeds the limit of {MAX_MODULUS}")
+    modulus = checked_modulus(network)
     graph = NodeGraph(_without_optional_reads(network), ["output"])
     phases = np.arange(modulus + 1)[:, None]  # each start of the window is a sequence of its own
     for window in _CONTEXT_WINDOWS:

@@ -89,7 +89,7 @@ def write_network(network: Network, wxfilename: str, binary: bool = True) -> Non
 
 def write_model(model: Model, wxfilename: str, binary: bool = True) -> None:
     """Write a .mdl, or a raw model if there is no transition model."""
-    from nnet.model.frames import simple_context
+    from nnet.model.context import simple_context
 
     network, transition_model, priors = model
     if transition_model is None:

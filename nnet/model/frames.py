@@ -6,28 +6,11 @@ import numpy as np
 
 from nnet.components.config_line import suggestion
 from nnet.errors import NnetError
-from nnet.model.context import depends_on_chunking, full_context, ignores_extra_right_context, simple_context
 from nnet.model.cycles import refuse_required_cycle
 from nnet.model.demand import NodeGraph
-from nnet.model.frame_keys import NO_FRAMES, Keys, contains, lookup, pack, shift_time, union, unpack
+from nnet.model.frame_keys import NO_FRAMES, Keys, contains, union
 from nnet.model.network import Network
 from nnet.model.reads import Demand, Frames, NodeReader, Read
-
-__all__ = [
-    "Keys",
-    "NodePlan",
-    "Part",
-    "Term",
-    "depends_on_chunking",
-    "full_context",
-    "ignores_extra_right_context",
-    "lookup",
-    "pack",
-    "plan_frames",
-    "shift_time",
-    "simple_context",
-    "unpack",
-]
 
 
 class Term(NamedTuple):

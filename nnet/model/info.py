@@ -7,8 +7,8 @@ from nnet.components.base import Component
 from nnet.errors import NnetError
 from nnet.model.chains import count_parameters, parts_of, ties
 from nnet.model.config import node_line
+from nnet.model.context import simple_context
 from nnet.model.files import Model
-from nnet.model.frames import simple_context
 from nnet.model.network import ComponentNode, Network
 from nnet.model.priors import single_precision_sum
 from nnet.tensor.listing import aligned

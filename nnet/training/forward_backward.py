@@ -16,6 +16,7 @@ from nnet.tensor.indexing import Picked, SparseForm, indexed_max, indexed_sum, t
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer
 from nnet.tensor.scan import Scan
+from nnet.tensor.sizes import power_of_two
 
 OUTPUT_LIMIT = 30.0  # The denominator clamps outputs to this size, so that their exponentials fit single precision.
 # The log of a probability of 0. It is finite so that differences are never NaN, and absorbs whatever is added to it.
@@ -103,7 +104,7 @@ class Capacity(NamedTuple):
     def of(cls, trellis: Trellis) -> "Capacity":
         """With room to spare, and in coarse steps, since each capacity is another program to compile."""
         sizes = (trellis.most_arcs, trellis.most_states)
-        return cls(trellis.layers, *(max(_LEAST_CAPACITY, 1 << (size + size // 4).bit_length()) for size in sizes))
+        return cls(trellis.layers, *(max(_LEAST_CAPACITY, power_of_two(size + size // 4 + 1)) for size in sizes))
 
     def holds(self, trellis: Trellis) -> bool:
         return trellis.layers == self.layers and trellis.most_arcs <= self.arcs and trellis.most_states <= self.states

@@ -23,6 +23,7 @@ from nnet.model.network import Network
 from nnet.tensor.graph import Graph
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer, Program
+from nnet.tensor.sizes import power_of_two
 from nnet.training.minibatch import LayoutCache
 
 # Examples wait for others of their shape until this many numbers of input and output have gone by.
@@ -124,7 +125,7 @@ class OutputComputer:
         backend, count = self._backend, len(waiting)
         layout, passes = self._passes.get(queue.outline)
         # Padding a batch costs less than compiling a smaller one.
-        together = 1 if self._mixes_rows else max(min(queue.limit, 1 << (count - 1).bit_length()), *passes, 1)
+        together = 1 if self._mixes_rows else max(min(queue.limit, power_of_two(count)), *passes, 1)
         if together not in passes:
             passes[together] = self._compile(layout.request._replace(sequences=layout.request.sequences * together))
         program, variables, output = passes[together]

@@ -10,8 +10,8 @@ from nnet.compiler.lowering import lower
 from nnet.compiler.state import NetworkState
 from nnet.compiler.tracing import Request, Trace
 from nnet.components.scope import Mode
+from nnet.model.context import simple_context
 from nnet.model.frame_keys import pack
-from nnet.model.frames import simple_context
 from nnet.tensor.expression import Tensor, differentiate
 from nnet.tensor.graph import Graph
 from nnet.tensor.program import Buffer

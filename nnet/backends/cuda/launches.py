@@ -14,6 +14,7 @@ from nnet.backends.cuda.source import BLOCK_THREADS, VECTOR_BYTES, Formula, Term
 from nnet.tensor.operations import REDUCTIONS, Array
 from nnet.tensor.pattern import Pattern, Shape
 from nnet.tensor.program import Buffer, IndexedSum, Kernel, Operand, Result, Step, compress_kernel
+from nnet.tensor.sizes import power_of_two
 
 # Leaves room for a thread's index to overshoot by a whole grid.
 _MOST_SHORT_INDEX = 2**30
@@ -154,13 +155,9 @@ def _in_memory_order(kernel: Kernel) -> Kernel:
 
 def _team(places: int, terms: int, along_rows: bool) -> int:
     """The threads that share a place: a power of two that keeps the card busy and its reads coalesced."""
-    wanted = _power_of_two(-(-_BUSY_THREADS // places))
+    wanted = power_of_two(-(-_BUSY_THREADS // places))
     if along_rows:
         wanted = min(max(wanted, _WARP_THREADS), BLOCK_THREADS)
     else:
-        wanted = min(wanted, BLOCK_THREADS // min(_power_of_two(places), _SHORTEST_RUN))
-    return min(wanted, _power_of_two(terms))
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+        wanted = min(wanted, BLOCK_THREADS // min(power_of_two(places), _SHORTEST_RUN))
+    return min(wanted, power_of_two(terms))

@@ -14,6 +14,7 @@ from nnet.backends.cuda.products import Gemm, product_work
 from nnet.backends.cuda.source import BLOCK_THREADS, VECTOR_BYTES
 from nnet.tensor.operations import Array
 from nnet.tensor.program import Buffer, IndexedSum, Kernel, Loop, Operand, Product, Work
+from nnet.tensor.sizes import power_of_two
 
 
 class Linker:
@@ -81,7 +82,7 @@ class Linker:
         for buffer, size in sizes.items():
             if buffer not in self._workspaces or self._workspaces[buffer].size < size:
                 # A power of two, so that all the outgrown arrays together are smaller than the newest.
-                self._workspaces[buffer] = self._device.allocate(1 << (size - 1).bit_length(), self._dtype)
+                self._workspaces[buffer] = self._device.allocate(power_of_two(size), self._dtype)
             self._kept.append(self._workspaces[buffer])
             self._starts[buffer] = self._device.address(self._workspaces[buffer])
 

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnet.errors import NnetError
-from nnet.model.context import MAX_MODULUS
+from nnet.model.context import checked_modulus
 from nnet.model.cycles import refuse_required_cycle
 from nnet.model.demand import NodeGraph
 from nnet.model.frame_keys import NO_FRAMES, Keys, contains, pack, union, unpack
@@ -29,8 +28,7 @@ class Context(NamedTuple):
 
 def node_contexts(network: Network) -> dict[str, Context]:
     """At the worst phase of t. A node that has no frame at x = 0, even with thousands of input frames, is left out."""
-    if (modulus := network.modulus) > MAX_MODULUS:
-        raise NnetError(f"the network's modulus, {modulus}, exceeds the limit of {MAX_MODULUS}")
+    modulus = checked_modulus(network)
     graph, phases = NodeGraph(network, network.nodes), np.arange(modulus)[:, None]
     found: dict[str, Context] = {}
     for half in _HALF_WIDTHS:

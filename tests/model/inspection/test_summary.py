@@ -14,7 +14,8 @@ from nnet.model.chains import count_parameters
 from nnet.model.context import depends_on_chunking, full_context, simple_context
 from nnet.model.demand import NodeGraph
 from nnet.model.files import write_network
-from nnet.model.frames import pack, plan_frames
+from nnet.model.frame_keys import pack
+from nnet.model.frames import plan_frames
 from tests.cli.outcomes import the_error
 from tests.conftest import ROOT
 from tests.model.inspection.views import SPARE, config_of, described, view
